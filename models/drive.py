@@ -1,0 +1,76 @@
+"""One drive, in the same conventions whatever format it came from.
+
+Ego axes are x forward, y left, z up; camera axes are OpenCV's; the world's z points up. Images are pinhole images.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from jaxtyping import Float, UInt8
+from numpy import ndarray
+
+from .geometry import Pose
+from .table import Table
+
+
+@dataclass(frozen=True, eq=False)
+class Capture:
+    """One file from one sensor, with the time and the ego pose at which that sensor took it."""
+
+    sensor: str
+    path: str  # relative to the source, and unique within the log
+    timestamp_ns: int
+    world_from_ego: Pose
+    ego_from_sensor: Pose
+
+    @property
+    def world_from_sensor(self) -> Pose:
+        return np.asarray(self.world_from_ego @ self.ego_from_sensor)
+
+
+@dataclass(frozen=True, eq=False)
+class Image(Capture):
+    intrinsics: Float[ndarray, "3 3"]
+    width: int
+    height: int
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep(Capture):
+    """One turn of one LiDAR."""
+
+
+@dataclass(frozen=True)
+class Points(Table):
+    """A sweep's returns, corrected for the ego's motion, in the sensor's frame at the sweep's timestamp."""
+
+    xyz_m: Float[ndarray, "n 3"]
+    offset_s: Float[ndarray, " n"]  # when each was measured, after that timestamp; zero where the source does not say
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """The captures nearest to one moment. Keyframes are labelled; the frames between them are only evidence."""
+
+    frame_id: str  # the source's own name for it
+    timestamp_ns: int
+    world_from_ego: Pose
+    is_key: bool
+    images: tuple[Image, ...]
+    sweeps: tuple[Sweep, ...]
+
+
+class Sensors(Protocol):
+    """Gives the content of a log's captures on demand, so that a log is never in memory as a whole."""
+
+    def pixels(self, image: Image) -> UInt8[ndarray, "height width 3"]: ...
+
+    def points(self, sweep: Sweep) -> Points: ...
+
+
+@dataclass(frozen=True, eq=False)
+class DriveLog:
+    log_id: str
+    frames: tuple[Frame, ...]  # by increasing time
+    sensors: Sensors

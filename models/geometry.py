@@ -1,0 +1,71 @@
+"""Rigid transforms and angles. A pose is a 4x4 float64 matrix named by both frames, as in `world_from_ego`."""
+
+import numpy as np
+from jaxtyping import Float, Int
+from numpy import ndarray
+from scipy.spatial.transform import Rotation, Slerp
+
+Pose = Float[ndarray, "4 4"]
+
+
+def pose_from(rotation: Rotation, translation_m: Float[ndarray, "*n 3"]) -> Float[ndarray, "*n 4 4"]:
+    pose = np.zeros((*np.shape(translation_m)[:-1], 4, 4))
+    pose[..., :3, :3], pose[..., :3, 3], pose[..., 3, 3] = rotation.as_matrix(), translation_m, 1.0
+    return pose
+
+
+def transform(a_from_b: Float[ndarray, "*n 4 4"], points_b: Float[ndarray, "*m 3"]) -> Float[ndarray, "*m 3"]:
+    """Move points by one pose, or each point by its own."""
+    if a_from_b.ndim == 2:
+        return np.asarray(points_b @ a_from_b[:3, :3].T + a_from_b[:3, 3])
+    return np.asarray(np.einsum("...ij,...j->...i", a_from_b[..., :3, :3], points_b) + a_from_b[..., :3, 3])
+
+
+def interpolate_poses(
+    times_ns: Int[ndarray, " n"], poses: Float[ndarray, "n 4 4"], at_ns: Int[ndarray, " m"]
+) -> Float[ndarray, "m 4 4"]:
+    """Poses between samples with increasing times; the end poses hold outside them."""
+    if len(times_ns) == 1:
+        return np.repeat(poses, len(at_ns), axis=0)
+    known_s = (times_ns - times_ns[0]) * 1e-9
+    at_s = np.clip((at_ns - times_ns[0]) * 1e-9, 0.0, known_s[-1])
+    translation = np.stack([np.interp(at_s, known_s, poses[:, axis, 3]) for axis in range(3)], axis=-1)
+    return pose_from(Slerp(known_s, Rotation.from_matrix(poses[:, :3, :3]))(at_s), translation)
+
+
+def wrap(angle_rad: Float[ndarray, "*n"]) -> Float[ndarray, "*n"]:
+    """The same angle in [-pi, pi)."""
+    return (angle_rad + np.pi) % (2 * np.pi) - np.pi
+
+
+def turn(vectors: Float[ndarray, "*n d"], yaw_rad: Float[ndarray, "*n"] | float) -> Float[ndarray, "*n d"]:
+    """Rotate 2D or 3D vectors about z."""
+    cos, sin = np.cos(yaw_rad), np.sin(yaw_rad)
+    x, y = cos * vectors[..., 0] - sin * vectors[..., 1], sin * vectors[..., 0] + cos * vectors[..., 1]
+    rest = [np.broadcast_to(vectors[..., 2], x.shape)] if vectors.shape[-1] == 3 else []
+    return np.stack([x, y, *rest], axis=-1)
+
+
+def turn_yaw(a_from_b: Float[ndarray, "*n 4 4"], yaw_b_rad: Float[ndarray, "*n"]) -> Float[ndarray, "*n"]:
+    """The heading in frame a of a direction that lies in b's ground plane."""
+    heading = a_from_b[..., :2, 0] * np.cos(yaw_b_rad)[..., None] + a_from_b[..., :2, 1] * np.sin(yaw_b_rad)[..., None]
+    return np.asarray(np.arctan2(heading[..., 1], heading[..., 0]))
+
+
+# Corner i lies at the front if bit 2 of i is set, on the left for bit 1 and on top for bit 0.
+CORNER_SIGNS = np.array([[x, y, z] for x in (-1.0, 1.0) for y in (-1.0, 1.0) for z in (-1.0, 1.0)])
+BOX_EDGES = tuple((i, i | bit) for i in range(8) for bit in (1, 2, 4) if not i & bit)
+
+
+def box_corners(
+    centre_m: Float[ndarray, "*n 3"], size_m: Float[ndarray, "*n 3"], yaw_rad: Float[ndarray, "*n"]
+) -> Float[ndarray, "*n 8 3"]:
+    return np.asarray(centre_m[..., None, :] + turn(CORNER_SIGNS * size_m[..., None, :] / 2, yaw_rad[..., None]))
+
+
+def project(
+    intrinsics: Float[ndarray, "3 3"], points_camera: Float[ndarray, "*n 3"]
+) -> tuple[Float[ndarray, "*n 2"], Float[ndarray, "*n"]]:
+    """Pixels and depths of points in OpenCV camera axes. Pixels mean nothing where the depth is not positive."""
+    depth = points_camera[..., 2]
+    return (points_camera @ intrinsics[:2].T) / np.maximum(depth, 1e-6)[..., None], depth
