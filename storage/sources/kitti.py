@@ -1,0 +1,158 @@
+"""KITTI raw drives, synced and rectified. The ego frame is the IMU's."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Float, Int
+from numpy import ndarray
+
+from ...models.drive import Capture, DriveLog, Frame, Image, Points, Sweep
+from ...models.geometry import Pose, interpolate_poses, transform
+from ..errors import BadInput, reading
+from ..store import Store, split_address
+from .base import Sampling, Source, StoredSensors, checked_image
+from .kitti_text import CalibrationFile, read_oxts, read_times
+
+FLOATS_PER_POINT = 4  # x, y, z, reflectance
+LIDAR = "velodyne_points"
+CAMERAS = ("image_02", "image_03", "image_00", "image_01")  # they share one view, so colour and left come first
+HALF_TURN_NS = 51_500_000  # where a drive has no start and end stamps
+TURN_STEPS = 1024  # the ego moves 3 mm in one at 30 m/s
+
+
+@dataclass(frozen=True, eq=False)
+class TurningSweep(Sweep):
+    """A sweep whose points are each in the frame that the sensor had when it measured them."""
+
+    turn_offsets_ns: Int[ndarray, " 3"]  # start, timestamp and end, after the timestamp
+    sensor_from_turn: Float[ndarray, "3 4 4"]  # at those times
+
+
+class KittiSensors(StoredSensors):
+    def decode_sweep(self, sweep: Sweep, data: bytes) -> Points:
+        assert isinstance(sweep, TurningSweep)
+        xyz_m = super().decode_sweep(sweep, data).xyz_m
+        # The scanner starts backwards and turns clockwise, so that it faces forwards at the timestamp.
+        step = np.rint((0.5 - np.arctan2(xyz_m[:, 1], xyz_m[:, 0]) / (2 * np.pi)) * TURN_STEPS).astype(int)
+        offsets_ns = np.interp(np.arange(TURN_STEPS + 1), [0, TURN_STEPS / 2, TURN_STEPS], sweep.turn_offsets_ns)
+        poses = interpolate_poses(sweep.turn_offsets_ns, sweep.sensor_from_turn, offsets_ns).astype(np.float32)
+        return Points(transform(poses[step], xyz_m), (offsets_ns[step] * 1e-9).astype(np.float32))
+
+
+class Trajectory:
+    def __init__(self, times_ns: ndarray, poses: ndarray) -> None:
+        """The first and last motions go on for one more step, because sweeps begin before the first packet."""
+        if len(poses) > 1:
+            before, after = (poses[a] @ np.linalg.inv(poses[b]) @ poses[a] for a, b in ((0, 1), (-1, -2)))
+            poses = np.stack([before, *poses, after])
+            times_ns = np.pad(times_ns, 1, "reflect", reflect_type="odd")
+        self.times_ns, self.poses = times_ns, poses
+
+    def at(self, time_ns: int) -> Pose:
+        after = int(np.searchsorted(self.times_ns, time_ns))
+        near = slice(max(after - 1, 0), after + 1)
+        return np.asarray(interpolate_poses(self.times_ns[near], self.poses[near], np.array([time_ns]))[0])
+
+
+def find_kitti(store: Store, sampling: Sampling) -> "KittiSource | None":
+    """The address may be a folder of dates, one date or one drive."""
+    if "oxts/" in store.children():
+        date, drive = split_address(store.address)
+        return KittiSource(date, sampling, [f"{drive}/"])
+    folders = ["", *(name for name in store.children() if name.endswith("/"))]
+    drives = [folder + name for folder in folders for name in store.children(folder) if name.endswith("_sync/")]
+    return KittiSource(store, sampling, drives) if drives else None
+
+
+class KittiSource(Source):
+    format = "kitti"
+
+    def __init__(self, store: Store, sampling: Sampling, drives: list[str]) -> None:
+        super().__init__(store, sampling)
+        self.drives = drives
+
+    @cached_property
+    def _folders(self) -> dict[str, list[str]]:
+        folders: dict[str, list[str]] = {}
+        for drive in self.drives:
+            folders.setdefault(drive.split("/")[-2], []).append(drive)
+        return folders
+
+    def log_ids(self) -> list[str]:
+        return sorted(self._folders)
+
+    def read(self, log_id: str) -> DriveLog:
+        found = self._folders.get(log_id, [])
+        if len(found) != 1:
+            raise BadInput(f"{self.store.address}: {len(found)} different drives are called {log_id}")
+        drive, date = found[0], found[0].removesuffix(f"{log_id}/")
+        names = self.store.children(f"{drive}oxts/data")
+        numbers = [int(name[:10]) for name in names if re.fullmatch(r"\d{10}\.txt", name)]
+        if not numbers or numbers[-1] - numbers[0] >= len(numbers):
+            raise BadInput(f"{self.store.url(drive)}oxts/data: poses are missing")
+        count, sensors = numbers[-1] + 1, self.store.children(drive)
+        pose_times = read_times(self.store, f"{drive}oxts/timestamps.txt", count)[numbers[0] :]
+        if None in pose_times:
+            raise BadInput(f"{self.store.url(drive)}oxts/timestamps.txt: not every pose has a time")
+        poses = read_oxts(self.store, [f"{drive}oxts/data/{number:010}.txt" for number in numbers])
+        path = Trajectory(np.array(pose_times), poses)
+        ego_from_lidar = np.linalg.inv(CalibrationFile(self.store, f"{date}calib_imu_to_velo.txt").pose())
+        cameras = self._chosen_cameras([camera for camera in CAMERAS if f"{camera}/" in sensors])
+        cameras = cameras if self.sampling.cameras else cameras[:1]
+        images = [self._images(date, drive, camera, count, path, ego_from_lidar) for camera in cameras]
+        sweeps = self._sweeps(drive, count, path, ego_from_lidar) if f"{LIDAR}/" in sensors else {}
+        frames = []
+        for number in numbers:
+            own_images = tuple(camera[number] for camera in images if number in camera)
+            own_sweeps = (sweeps[number],) if number in sweeps else ()
+            if captures := (*own_sweeps, *own_images):
+                time_ns, pose = captures[0].timestamp_ns, captures[0].world_from_ego
+                frames.append(Frame(f"{number:010}", time_ns, pose, True, own_images, own_sweeps))
+        if not frames:
+            raise BadInput(f"{self.store.url(drive)}: has neither images nor sweeps")
+        return DriveLog(log_id, tuple(frames), KittiSensors(self.store, FLOATS_PER_POINT))
+
+    def _times(self, key: str, count: int, path: Trajectory) -> dict[int, int]:
+        times = {number: time for number, time in enumerate(read_times(self.store, key, count)) if time is not None}
+        if times and (min(times.values()) > path.times_ns[-1] + 1e9 or max(times.values()) < path.times_ns[0] - 1e9):
+            raise BadInput(f"{self.store.url(key)}: its times lie outside those of the poses")
+        return times
+
+    def _images(
+        self, date: str, drive: str, camera: str, count: int, path: Trajectory, ego_from_lidar: Pose
+    ) -> dict[int, Image]:
+        rig = CalibrationFile(self.store, f"{date}calib_cam_to_cam.txt")
+        camera_from_lidar = (
+            rig.pose("R_rect_00", None) @ CalibrationFile(self.store, f"{date}calib_velo_to_cam.txt").pose()
+        )
+        projection = rig.numbers(f"P_rect_{camera[-2:]}", 3, 4)
+        width, height = (int(side) for side in rig.numbers(f"S_rect_{camera[-2:]}", 2))
+        times, images = self._times(f"{drive}{camera}/timestamps.txt", count, path), {}
+        with reading(rig.name):
+            # The projection's last column holds this camera's offset from camera 0.
+            camera_from_lidar[:3, 3] += np.linalg.solve(projection[:, :3], projection[:, 3])
+            ego_from_camera = ego_from_lidar @ np.linalg.inv(camera_from_lidar)
+            for number, time in times.items():
+                capture = Capture(
+                    camera, f"{drive}{camera}/data/{number:010}.png", time, path.at(time), ego_from_camera
+                )
+                images[number] = checked_image(capture, projection[:, :3], width, height)
+        return images
+
+    def _sweeps(self, drive: str, count: int, path: Trajectory, ego_from_lidar: Pose) -> dict[int, Sweep]:
+        keys = (f"{drive}{LIDAR}/timestamps_{side}.txt" for side in ("start", "end"))
+        starts, ends = (self._times(key, count, path) if self.store.stamp(key) else {} for key in keys)
+        sweeps: dict[int, Sweep] = {}
+        for number, time in self._times(f"{drive}{LIDAR}/timestamps.txt", count, path).items():
+            turn = np.array([starts.get(number, time - HALF_TURN_NS), time, ends.get(number, time + HALF_TURN_NS)])
+            file = f"{drive}{LIDAR}/data/{number:010}.bin"
+            if (np.diff(turn) <= 0).any():
+                raise BadInput(f"{self.store.url(file)}: its time is not between its start and end stamps")
+            world_from_turn = np.stack([path.at(moment) @ ego_from_lidar for moment in turn])
+            sensor_from_turn = np.linalg.inv(world_from_turn[1]) @ world_from_turn
+            sweeps[number] = TurningSweep(
+                LIDAR, file, time, path.at(time), ego_from_lidar, turn - time, sensor_from_turn
+            )
+        return sweeps
