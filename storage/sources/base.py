@@ -25,9 +25,15 @@ class Sampling(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    frame_rate_hz: float = Field(5.0, ge=0, description="Sweeps between keyframes are added up to this rate in all")
-    image_rate_hz: float = Field(0.0, ge=0, description="Images between keyframes are added up to this rate in all")
-    cameras: tuple[str, ...] = Field((), description="Cameras to use; by default all, but of KITTI's only image_02")
+    frame_rate_hz: float = Field(
+        default=5.0, ge=0, description="Sweeps between keyframes are added up to this rate in all"
+    )
+    image_rate_hz: float = Field(
+        default=0.0, ge=0, description="Images between keyframes are added up to this rate in all"
+    )
+    cameras: tuple[str, ...] = Field(
+        default=(), description="Cameras to use; by default all, but of KITTI's only image_02"
+    )
 
 
 class StoredSensors:

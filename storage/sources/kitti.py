@@ -109,7 +109,7 @@ class KittiSource(Source):
             own_sweeps = (sweeps[number],) if number in sweeps else ()
             if captures := (*own_sweeps, *own_images):
                 time_ns, pose = captures[0].timestamp_ns, captures[0].world_from_ego
-                frames.append(Frame(f"{number:010}", time_ns, pose, True, own_images, own_sweeps))
+                frames.append(Frame(f"{log_id}/{number:010}", time_ns, pose, True, own_images, own_sweeps))
         if not frames:
             raise BadInput(f"{self.store.url(drive)}: has neither images nor sweeps")
         return DriveLog(log_id, tuple(frames), KittiSensors(self.store, FLOATS_PER_POINT))

@@ -1,5 +1,7 @@
 """A nuScenes archive's annotations. Labeling never reads them."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ...models.drive import DriveLog
@@ -20,21 +22,30 @@ def _velocity(tables: Tables, row: Row) -> list[float]:
     return [(b - a) / gap_s for a, b in zip(first["translation"][:2], last["translation"][:2], strict=True)]
 
 
-def read_truth(tables: Tables, log: DriveLog) -> Boxes:
-    """Boxes of the ten detection classes. Tracks are numbered in order of appearance."""
+def detection_name(category: str) -> str | None:
     # Importing the devkit takes seconds, and labeling has no use for it.
     from nuscenes.eval.detection.constants import DETECTION_NAMES
     from nuscenes.eval.detection.utils import category_to_detection_name
 
+    return category if category in DETECTION_NAMES else category_to_detection_name(category)
+
+
+def rack_name(category: str) -> str | None:
+    return category if category == "static_object.bicycle_rack" else None
+
+
+def read_truth(tables: Tables, log: DriveLog, name_of: Callable[[str], str | None] = detection_name) -> Boxes:
+    """Boxes of the categories that `name_of` has a name for. Tracks are numbered in order of appearance."""
     if not tables.annotations:
         raise BadInput(f"{tables.name('sample_annotation')}: holds no annotations")
-    frames, rows, categories, attributes = [], [], [], []
+    frames, categories, attributes = [], [], []
+    rows: list[Row] = []
     tracks: dict[str, int] = {}
     with reading(tables.name("sample_annotation")):
         for index, frame in enumerate(log.frames):
             for row in tables.annotations.get(frame.frame_id, []):
                 name = tables.row("category", tables.row("instance", row["instance_token"])["category_token"])["name"]
-                if category := name if name in DETECTION_NAMES else category_to_detection_name(name):
+                if category := name_of(name):
                     frames.append(index)
                     rows.append(row | {"velocity": _velocity(tables, row)})
                     categories.append(category)

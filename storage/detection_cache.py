@@ -1,0 +1,45 @@
+"""2D detections by detector and image content. One object for each image, so an interrupted run loses nothing."""
+
+import numpy as np
+
+from ..models.scene import Detections
+from ..models.taxonomy import CLASSES
+from .errors import BadInput, reading
+from .records import Document
+from .store import Store
+
+
+class Entry(Document):
+    xyxy_px: list[tuple[float, float, float, float]]
+    category: list[str]
+    score: list[float]
+
+
+def detections_of(xyxy_px: object, categories: list[str], score: object) -> Detections:
+    category = np.array([CLASSES.index(name) for name in categories], np.int64)
+    return Detections(np.array(xyxy_px, np.float32).reshape(-1, 4), category, np.array(score, np.float32))
+
+
+class DetectionCache:
+    def __init__(self, store: Store, detector_key: str) -> None:
+        self.store, self.detector_key = store, detector_key
+
+    def _key(self, image_sha256: str) -> str:
+        return f"detections/{self.detector_key}/{image_sha256[:2]}/{image_sha256}.json"
+
+    def get(self, image_sha256: str) -> Detections | None:
+        """A damaged entry is a miss."""
+        key = self._key(image_sha256)
+        try:
+            with reading(key):
+                entry = Entry.decode(key, self.store.read(key))
+                return detections_of(entry.xyxy_px, entry.category, entry.score)
+        except BadInput:
+            return None
+
+    def put(self, image_sha256: str, detections: Detections) -> Detections:
+        """Returns what `get` will, so that a first run and a later one see the same numbers."""
+        categories = [CLASSES[index] for index in detections.category]
+        entry = Entry(xyxy_px=detections.xyxy_px.tolist(), category=categories, score=detections.score.tolist())
+        self.store.write(self._key(image_sha256), entry.encode())
+        return detections_of(entry.xyxy_px, entry.category, entry.score)

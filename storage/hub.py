@@ -1,0 +1,59 @@
+"""Pretrained models on disk. The network is used only for a model that is not there yet."""
+
+import hashlib
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError
+
+from .digest import digest
+from .errors import BadInput
+
+PATTERNS = ("*.json", "*.safetensors")  # never pickled weights
+
+
+@dataclass(frozen=True)
+class PinnedModel:
+    """Enough for any machine to get exactly the same files."""
+
+    name: str
+    revision: str | None  # None for a folder
+    files_digest: str
+
+
+def _is_whole(folder: Path) -> bool:
+    return all(any(folder.glob(name)) for name in ("config.json", "*processor_config.json", "*.safetensors"))
+
+
+def model_folder(name: str, revision: str | None = None, download: bool = True) -> Path:
+    """`name` is a folder, a hub id, or a hub id with `@revision`. Raises FileNotFoundError if it may not download."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        repository, _, named_revision = name.partition("@")
+        options: dict[str, Any] = {"revision": revision or named_revision or None, "allow_patterns": list(PATTERNS)}
+        try:
+            with suppress(LocalEntryNotFoundError):
+                folder = Path(snapshot_download(repository, local_files_only=True, **options))
+            if download and not _is_whole(folder):
+                folder = Path(snapshot_download(repository, **options))
+        except Exception as error:  # the hub's client has many kinds, and those of its HTTP library
+            cause = str(error).strip().partition("\n")[0]
+            raise BadInput(f"{name}: is not a folder, and could not be downloaded: {cause}") from error
+        if not download and not _is_whole(folder):
+            raise FileNotFoundError(name)
+    if not _is_whole(folder):
+        raise BadInput(f"{name}: a model needs config.json, preprocessor_config.json and safetensors weights")
+    return folder
+
+
+def pin_model(name: str, download: bool = True) -> PinnedModel:
+    folder, hashes = model_folder(name, download=download), {}
+    for path in (*folder.glob("config.json"), *folder.glob("*processor_config.json"), *folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            hashes[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    if Path(name).expanduser().is_dir():
+        return PinnedModel(str(folder.resolve()), None, digest(hashes))
+    return PinnedModel(name.partition("@")[0], folder.name, digest(hashes))
