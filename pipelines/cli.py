@@ -1,0 +1,129 @@
+"""The command line. Nothing heavy is imported before a command is chosen."""
+
+import signal
+import sys
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from ..storage.errors import BadInput
+from . import commands
+
+DEMO_FOLDER = Path("splatlabel-demo")
+EXIT_STATUS = "Exit status: 0 all logs done, 1 some failed (the rest are published), 2 wrong usage."
+
+
+def _number(kind: Callable[[str], Any], low: float, high: float = float("inf")) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not low <= kind(text) <= high:
+            raise ArgumentTypeError(f"{text} is not between {low} and {high}")
+        return kind(text)
+
+    return number
+
+
+def _address(text: str) -> str:
+    if not text.strip():  # an unset shell variable would otherwise mean the current folder
+        raise ArgumentTypeError("is empty")
+    return text
+
+
+def _add_logs(parser: ArgumentParser) -> None:
+    parser.add_argument("--log", action="append", default=[], metavar="ID", help="only this log; may be repeated")
+
+
+def _add_config(parser: ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="settings in YAML")
+
+
+def _add_denoiser(parser: ArgumentParser) -> None:
+    parser.add_argument("--denoiser", choices=("joint", "boxes-only", "off"), help="default: joint")
+
+
+def _add_inputs(parser: ArgumentParser) -> None:
+    _add_config(parser)
+    parser.add_argument("--preset", choices=("default", "fast"), default="default", help="fast looks at fewer frames")
+    parser.add_argument("--cache", metavar="DIR", help="for 2D detections; default: OUT/cache")
+    parser.add_argument("--detections", metavar="COCO.json", help="your own 2D boxes, in place of the detector")
+    parser.add_argument("--proposals", metavar="RESULTS", help="your own 3D boxes: a nuScenes submission, or Parquet")
+
+
+def _label(parser: ArgumentParser) -> None:
+    parser.add_argument("source", type=_address, metavar="SOURCE", help="nuScenes or KITTI raw: a folder, or s3://...")
+    parser.add_argument("--out", type=_address, required=True, help="a folder, or s3://...")
+    _add_logs(parser)
+    _add_inputs(parser)
+    _add_denoiser(parser)
+    parser.add_argument("--sensors", choices=("all", "camera"), default="all", help="only all is supported so far")
+    parser.add_argument("--dry-run", action="store_true", help="say what would be done, and write nothing")
+    parser.add_argument("--ray", metavar="ADDRESS", help="a Ray cluster; by default a local Ray is started")
+    parser.add_argument("--runner", choices=("ray", "inline"), help="inline runs in this process, without Ray")
+
+
+def _demo(parser: ArgumentParser) -> None:
+    parser.add_argument("--to", type=Path, default=DEMO_FOLDER, metavar="DIR", help="default: %(default)s")
+    _add_denoiser(parser)
+
+
+def _evaluate(parser: ArgumentParser) -> None:
+    parser.add_argument("out", type=_address, metavar="OUT")
+    parser.add_argument("--truth", "--source", metavar="TABLES", help="annotated nuScenes tables; default: the source")
+    _add_logs(parser)
+    parser.add_argument("--to", metavar="DIR", help="for the report and plots; default: OUT/evaluation")
+    parser.add_argument("--no-tracking", action="store_true", help="skip the tracking metrics, which are slow")
+
+
+def _calibrate(parser: ArgumentParser) -> None:
+    parser.add_argument("out", type=_address, metavar="OUT")
+    step = parser.add_mutually_exclusive_group(required=True)
+    step.add_argument("--draw", type=_number(int, 1), metavar="N", help="write N random frames to audit")
+    step.add_argument("--audit", type=_address, metavar="DIR", help="fit to the verdicts in a drawn folder")
+    step.add_argument("--truth", type=_address, metavar="TABLES", help="fit to annotated nuScenes tables")
+    parser.add_argument("--to", type=_address, required=True, help="the folder to draw into, or the file to write")
+    parser.add_argument("--precision", type=_number(float, 0, 1), default=0.95, help="to aim at; default: %(default)s")
+    parser.add_argument("--frames", type=_number(int, 1), metavar="N", help="with --truth, use only N random frames")
+    parser.add_argument("--seed", type=_number(int, 0), default=0, help="of the random choice of frames")
+    parser.add_argument("--source", help="with --draw, where the source is now if it has moved")
+    _add_logs(parser)
+
+
+def _ui(parser: ArgumentParser) -> None:
+    parser.add_argument("source", nargs="?", metavar="SOURCE", help=f"default: a simulated drive in {DEMO_FOLDER}")
+    parser.add_argument("--out", help="a folder, or s3://...")
+    _add_inputs(parser)
+    parser.add_argument("--port", type=_number(int, 1, 65535), default=3000, help="on 127.0.0.1; default: %(default)s")
+    parser.set_defaults(demo_folder=DEMO_FOLDER)
+
+
+def build_parser() -> ArgumentParser:
+    description = "Tracked 3D boxes and Gaussian scenes from raw drive logs."
+    parser = ArgumentParser(prog="splatlabel", description=description, epilog=EXIT_STATUS)
+    parser.add_argument("--version", action="version", version=f"splatlabel {version('splatlabel')}")
+    choices = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, add_arguments, command, purpose in (
+        ("demo", _demo, commands.demo, "label and score a simulated drive; needs no data or network"),
+        ("label", _label, commands.label, "label the logs of a source"),
+        ("evaluate", _evaluate, commands.evaluate, "score published labels against annotations"),
+        ("calibrate", _calibrate, commands.calibrate, "refit the score and its threshold to frames that you audit"),
+        ("prefetch", _add_config, commands.prefetch, "download the configured models, for use without a network"),
+        ("ui", _ui, commands.ui, "start Dagster's webserver and daemon on loopback"),
+    ):
+        choice = choices.add_parser(name, help=purpose, description=purpose)
+        add_arguments(choice)
+        choice.set_defaults(run=command)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that actors and scratch files are cleared up
+    try:
+        return int(args.run(args))
+    except (BadInput, OSError) as error:
+        print(f"splatlabel: {error}", file=sys.stderr)
+        return 2 if isinstance(error, BadInput) else 1
+    except KeyboardInterrupt:
+        print("splatlabel: interrupted; what was published stays, and a rerun goes on from there", file=sys.stderr)
+        return 130

@@ -1,0 +1,116 @@
+"""What the terminal shows: progress bars, the closing summary and the evaluation's tables."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as Bars
+from rich.table import Table
+
+from .job import Event, Outcome
+
+LOST_SHOWN = 3
+QUIET_REPORT_EVERY_S = 30  # where there is no terminal to draw bars in
+
+
+def _console(stderr: bool = False) -> Console:
+    """Names from users' files are text, never markup."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def outcome_lines(outcome: Outcome) -> list[str]:
+    facts = [outcome.detail] if outcome.detail else []
+    if counts := outcome.counts:
+        accepted, review = sum(counts.accepted.values()), sum(counts.review.values())
+        facts.append(
+            f"{counts.frames} frames, {accepted} boxes accepted, {review} for review, {counts.gaussians:,} Gaussians"
+        )
+    if outcome.status == "published":
+        stages = ", ".join(f"{stage} {seconds:.0f}" for stage, seconds in outcome.seconds.items() if seconds >= 0.5)
+        facts.append(f"{sum(outcome.seconds.values()):.0f} s" + f" ({stages})" * bool(stages))
+    lines = [f"{outcome.log_id}: {outcome.status}: {'; '.join(facts)}"]
+    lines += [f"  lost {path}: {cause}" for path, cause in list(outcome.lost.items())[:LOST_SHOWN]]
+    if len(outcome.lost) > LOST_SHOWN:
+        lines.append(f"  and {len(outcome.lost) - LOST_SHOWN} more lost files, listed in the log's version.json")
+    return lines
+
+
+def follow(events: Iterable[Event], logs: int) -> list[Outcome]:
+    """Show a run as it goes. Outcomes are printed to standard output, and progress to standard error."""
+    console, outcomes, reported = _console(stderr=True), [], time.monotonic()
+    tasks: dict[str, tuple[str, TaskID]] = {}
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    is_shared = console.is_terminal and _console().is_terminal
+    with Bars(
+        *columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=is_shared
+    ) as bars:
+        overall = bars.add_task("logs", total=logs)
+        for event in events:
+            if event.log_id in tasks and (isinstance(event, Outcome) or tasks[event.log_id][0] != event.stage):
+                bars.remove_task(tasks.pop(event.log_id)[1])
+            if isinstance(event, Outcome):
+                outcomes.append(event)
+                bars.advance(overall)
+                print("\n".join(outcome_lines(event)), flush=True)
+                if event.trace:
+                    console.out(event.trace)
+                continue
+            if event.log_id not in tasks:
+                tasks[event.log_id] = event.stage, bars.add_task(f"{event.log_id}: {event.stage}", total=event.total)
+            bars.update(tasks[event.log_id][1], completed=event.done)
+            if not console.is_terminal and time.monotonic() - reported > QUIET_REPORT_EVERY_S:
+                reported = time.monotonic()
+                console.out(f"{event.log_id}: {event.stage}" + f" {event.done}/{event.total}" * bool(event.total))
+    return outcomes
+
+
+def summary(outcomes: Sequence[Outcome], out: str) -> str:
+    statuses = Counter(outcome.status for outcome in outcomes)
+    accepted: Counter[str] = sum((Counter(each.counts.accepted) for each in outcomes if each.counts), Counter())
+    lines = ["Logs: " + ", ".join(f"{count} {status}" for status, count in statuses.items())]
+    if accepted:
+        lines.append("Accepted boxes: " + ", ".join(f"{count} {name}" for name, count in accepted.most_common()))
+    if failed := [outcome.log_id for outcome in outcomes if outcome.status == "failed"]:
+        lines.append(f"Failed: {', '.join(failed)}")
+    if statuses["published"] or statuses["unchanged"]:
+        lines.append(f"Output: {out} (labels/, review/, frames/, splats/)")
+    return "\n".join(lines)
+
+
+def _cell(value: float | None) -> str:
+    return "-" if value is None else str(value) if isinstance(value, int) else f"{value:.3f}"
+
+
+def _print_table(first: str, rows: Mapping[str, Mapping[str, float | None]]) -> None:
+    table = Table(first, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in next(iter(rows.values())):
+        table.add_column(heading, justify="right")
+    for name, row in rows.items():
+        table.add_row(name, *map(_cell, row.values()))
+    _console().print(table)
+
+
+def print_evaluation(report: Mapping[str, Any]) -> None:
+    detection, tracking = report.get("detection"), report.get("tracking")
+    if detection:
+        errors = {"trans_err": "ATE", "scale_err": "ASE", "orient_err": "AOE", "vel_err": "AVE"}
+        rows = {
+            name: {"AP": detection["mean_dist_aps"][name]}
+            | {short: detection["label_tp_errors"][name][error] for error, short in errors.items()}
+            | ({"AMOTA": tracking["label_metrics"]["amota"].get(name)} if tracking else {})
+            | {f"AP\n{band}": ap for band, ap in zip(report["by_range"], by_range, strict=True)}
+            for name, by_range in report["ap_by_range"].items()
+        }
+        _print_table("nuScenes\nmetrics", rows)
+        whole = (
+            f"mAP {detection['mean_ap']:.3f} and NDS {detection['nd_score']:.3f} over all ten classes, present or not"
+        )
+        print(whole + (f"; AMOTA {_cell(tracking['amota'])}" if tracking else ""))
+    groups = {"all": report["all"], **report["by_range"], **report["by_class"]}
+    _print_table(
+        "within 1 m", {name: {key.replace("_", "\n"): v for key, v in row.items()} for name, row in groups.items()}
+    )

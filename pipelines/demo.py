@@ -1,0 +1,49 @@
+"""A simulated drive, saved as a nuScenes archive with its 2D boxes, for the demo and for tests."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ..models.scene import Detections
+from ..models.sim import SimulatedDrive, simulate
+from ..storage.coco import encode_coco
+from ..storage.nuscenes_writer import NuScenesWriter
+from ..storage.output import Output
+from ..storage.store import open_store
+from .evaluation.compare import compare
+from .picture import frame_picture
+
+DETECTIONS = "detections.json"
+DEMO_MARK = "about-this-demo.txt"
+DEMO_SEED, DEMO_FRAMES = 7, 16
+
+
+def save_drives(drives: Iterable[SimulatedDrive], address: str | Path) -> str:
+    """Returns the address of the COCO file."""
+    store = open_store(address)
+    writer, images = NuScenesWriter(store), []
+    detections: dict[str, Detections] = {}
+    for drive in drives:
+        paths = writer.add(drive.log, drive.truth)
+        images += [replace(image, path=paths[image.path]) for frame in drive.log.frames for image in frame.images]
+        detections |= {paths[path]: found for path, found in drive.detections.items()}
+    store.write(DETECTIONS, encode_coco(images, detections))
+    writer.finish()
+    return store.url(DETECTIONS)
+
+
+def save_demo_drive(address: str | Path) -> str:
+    return save_drives([simulate(DEMO_SEED, DEMO_FRAMES, image_width=640, cameras=6)], address)
+
+
+def result_picture(out: str, log_id: str) -> bytes:
+    """The middle frame of a published log, with its source's annotations."""
+    output = Output(out)
+    (each,) = compare(output, output.current([log_id]), None)
+    index = len(each.log.frames) // 2
+    here = each.labels.frame == index
+    truth = each.truth[np.logical_and(each.truth.frame == index, each.truth.num_points != 0)]
+    title = f"{log_id}, frame {index}: model-labelled boxes"
+    return frame_picture(each.log, each.log.frames[index], each.labels[here], title, each.accepted[here], truth)

@@ -1,0 +1,1 @@
+"""Published labels against human ones: metrics, plots, audits and calibration."""

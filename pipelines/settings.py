@@ -1,0 +1,156 @@
+"""Settings: defaults, then a preset, then a YAML file, then the command line."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ..storage.errors import BadInput, reading
+from ..storage.sources import Sampling
+from ..storage.store import split_address
+
+MAX_SETTINGS_BYTES = 64 << 10
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class IngestSettings(Section):
+    max_lost_share: float = Field(
+        default=0.2, ge=0, lt=1, description="A log fails if more of its keyframes' images, or sweeps, are lost"
+    )
+
+
+class DetectorSettings(Section):
+    model: str = Field(
+        default="facebook/detr-resnet-50", min_length=1, description="A hub id, `id@revision` or a folder"
+    )
+    max_rate_hz: float | None = Field(default=None, gt=0, description="Look at each camera at most this often")
+    batch_size: int | None = Field(
+        default=None, ge=1, description="Images at a time; by default 1 on a CPU and 8 on a GPU"
+    )
+
+
+class DenoiserSettings(Section):
+    mode: Literal["joint", "boxes-only", "off"] = Field(default="joint", description="What the network corrects")
+    weights: str | None = Field(default=None, description="Your own weights, in place of the shipped ones")
+
+
+class FilterSettings(Section):
+    calibration: str | None = Field(default=None, description="A file from `splatlabel calibrate`")
+    threshold: float | None = Field(
+        default=None, ge=0, le=1, description="Accept from this score; by default the calibration's"
+    )
+    floor: float = Field(default=0.1, ge=0, le=1, description="Boxes that score less are not published")
+    covered_range_m: float = Field(default=50.0, gt=0, description="The range up to which `frames/` claims coverage")
+
+
+class ComputeSettings(Section):
+    runner: Literal["ray", "inline"] = Field(
+        default="ray", description="`inline` labels one log at a time, without Ray"
+    )
+    ray_address: str | None = Field(default=None, description="A cluster to join; by default a local Ray is started")
+    workers: int | None = Field(default=None, ge=1, description="Logs at a time; by default as many as fit")
+    cpus_per_worker: int | None = Field(
+        default=None, ge=1, description="By default 4 on a cluster, and an even share locally"
+    )
+    gpus_per_worker: float | None = Field(default=None, ge=0, le=1, description="By default 1 if Ray has GPUs, else 0")
+
+
+class Settings(Section):
+    source_name: str = Field(default="", description="Put in front of every log id, as `NAME/ID`")
+    sampling: Sampling = Sampling()
+    ingest: IngestSettings = IngestSettings()
+    detector: DetectorSettings = DetectorSettings()
+    denoiser: DenoiserSettings = DenoiserSettings()
+    filter: FilterSettings = FilterSettings()
+    compute: ComputeSettings = ComputeSettings()
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "fast": {"sampling": {"frame_rate_hz": 0}, "detector": {"max_rate_hz": 1.0}},
+}
+
+
+class SettingsLoader(yaml.BaseLoader):
+    """Leaves values as text for pydantic, since YAML 1.1 reads `off` as False and `010` as 8. Refuses repeats."""
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.check_event(yaml.AliasEvent):
+            raise ValueError("aliases are not supported")
+        return super().compose_node(parent, index)
+
+    def construct_scalar(self, node: Any) -> Any:
+        return None if node.style is None and node.value.lower() in ("", "~", "null") else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        if len(set(keys)) < len(keys):
+            raise ValueError(f"{next(key for key in keys if keys.count(key) > 1)} is set twice")
+        return super().construct_mapping(node, deep)
+
+
+def setting_fields(section: type[BaseModel] = Settings, prefix: str = "") -> dict[str, Any]:
+    """Every setting, by its dotted name."""
+    found: dict[str, Any] = {}
+    for name, field in section.model_fields.items():
+        is_section = isinstance(field.default, BaseModel)
+        found |= setting_fields(type(field.default), f"{name}.") if is_section else {prefix + name: field}
+    return found
+
+
+def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """An empty value changes nothing."""
+    merged = dict(base)
+    for key, value in changes.items():
+        if isinstance(value, dict) and isinstance(base.get(key, {}), dict):
+            merged[key] = _merged(base.get(key, {}), value)
+        elif value is not None:
+            merged[key] = value
+    return merged
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    name = ".".join(map(str, problem["loc"]))
+    if problem["type"] != "extra_forbidden":
+        return f"{name}: {problem['msg']}, not {problem['input']!r}"
+
+    def likeness(known: str) -> float:
+        pairs = (name, known), (name.rpartition(".")[2], known.rpartition(".")[2])
+        return sum(difflib.SequenceMatcher(None, ours.lower(), theirs).ratio() for ours, theirs in pairs)
+
+    return f"{name} is not a setting; the nearest is {max([*setting_fields(), *Settings.model_fields], key=likeness)}"
+
+
+def _read(file: str | Path) -> dict[str, Any]:
+    """Relative paths in a file start from its folder."""
+    store, key = split_address(file)
+    with reading(file):
+        try:
+            content = yaml.load(store.read(key, MAX_SETTINGS_BYTES), SettingsLoader) or {}
+        except yaml.YAMLError as error:
+            raise ValueError(" ".join(str(error).split())) from error
+        if not isinstance(content, dict):
+            raise ValueError("settings are lines of `name: value`")
+    for section, name in (("filter", "calibration"), ("denoiser", "weights"), ("detector", "model")):
+        value = content[section].get(name) if isinstance(content.get(section), dict) else None
+        if isinstance(value, str) and "://" not in value and not value.startswith(("/", "~")):
+            beside = f"{store.address}/{value}"
+            content[section][name] = beside if name != "model" or Path(beside).is_dir() else value
+    return content
+
+
+def load_settings(
+    file: str | Path | None = None, preset: str = "default", overrides: Mapping[str, Any] | None = None
+) -> Settings:
+    if preset not in PRESETS:
+        raise BadInput(f"{preset} is not a preset; there are {', '.join(PRESETS)}")
+    try:
+        return Settings.model_validate(_merged(_merged(PRESETS[preset], _read(file) if file else {}), overrides or {}))
+    except ValidationError as error:
+        raise BadInput(f"{file or 'settings'}: {'; '.join(map(_explain, error.errors()))}") from error
