@@ -35,3 +35,6 @@ TYPICAL_SIZE_M = np.array(
 SIZE_SPREAD = np.array(
     [[0.09, 0.06, 0.13], [0.3, 0.14, 0.25], [0.2, 0.07, 0.1], [0.2, 0.18, 0.1], [0.12, 0.2, 0.25], [0.14, 0.2, 0.17]]
 )
+
+# Boxes are made out to this distance from the ego vehicle.
+LABEL_RANGE_M = 60.0

@@ -1,0 +1,132 @@
+"""What a COCO-trained detector would report of a simulated street.
+
+The rates follow DETR-R50 on real drives. Large, clear objects score above 0.99. Small or hidden ones score lower, or
+are missed for many frames in a row. Boxes hug the visible part. Most boxes under 0.8 are duplicates or clutter.
+"""
+
+import numpy as np
+from jaxtyping import Float
+from numpy import ndarray
+from numpy.random import Generator
+from scipy.special import expit
+
+from .. import taxonomy as tax
+from ..geometry import CORNER_SIGNS, Pose, project, transform, turn
+from ..scene import Detections
+from . import raycast as rc
+from .rig import Camera
+from .world import World
+
+_PROBES = 40
+_NETWORK_WIDTH_PX = 1333
+_SIGHT_M = 130.0
+# Rows: the true class. Columns: how often an object of it is reported as each class.
+_CONFUSION = np.array(
+    [
+        [0.95, 0.045, 0.005, 0, 0, 0],
+        [0.2, 0.7, 0.1, 0, 0, 0],
+        [0.03, 0.14, 0.83, 0, 0, 0],
+        [0, 0, 0, 1, 0, 0],
+        [0, 0, 0, 0, 0.9, 0.1],
+        [0, 0, 0, 0, 0.2, 0.8],
+    ]
+)
+
+
+class NoisyDetector:
+    """Sees targets: the labelled objects, riders apart from what they ride, and clutter that resembles something."""
+
+    def __init__(self, world: World, rng: Generator) -> None:
+        self.world, self.rng = world, rng
+        self.skill, self.jitter, self.noisiness = rng.normal(0, 0.6), rng.uniform(0.7, 1.4), rng.uniform(0.3, 1.5)
+        targets = []
+        for body, shape in enumerate(world.street.shapes):
+            solids = world.solids[world.first_solid[body] : world.first_solid[body + 1]]
+            if shape.category >= 0:
+                classes = _CONFUSION[shape.category] if shape.looks_like < 0 else np.array([0.45, 0.53, 0.02, 0, 0, 0])
+                tall_car = shape.category == tax.CAR and shape.size_m[2] > 1.9
+                classes = np.array([0.7, 0.28, 0.02, 0, 0, 0]) if tall_car else classes
+                targets.append((body, self._probes(solids[: shape.rider_from]), classes, rng.normal(0, 0.8)))
+                if shape.rider_from:
+                    targets.append((body, self._probes(solids[shape.rider_from :]), _CONFUSION[tax.PEDESTRIAN], 0.0))
+            elif shape.looks_like >= 0 and rng.random() < 0.22 * self.noisiness:
+                probes = self._probes(solids[:1])
+                probes[:, 2] = np.clip(probes[:, 2], 0, rng.uniform(1.4, 3))
+                targets.append((body, probes, _CONFUSION[shape.looks_like], rng.normal(-5.5, 1.2)))
+        self.body = np.array([target[0] for target in targets], int)
+        self.probes = np.array([target[1] for target in targets]).reshape(-1, _PROBES, 3)
+        # The mistakes about one object repeat from frame to frame.
+        self.classes = np.cumsum([rng.dirichlet(3 * target[2] + 1e-4) for target in targets], axis=-1).reshape(-1, 6)
+        self.ease = np.array([target[3] for target in targets])
+
+    def _probes(self, solids: ndarray) -> Float[ndarray, "probes 3"]:
+        """Points in the solids: the outermost corners in 14 directions, and the rest spread through their bulk."""
+        half = solids[:, None, 3:6] * np.where(solids[:, None, [rc.ROUND]], 0.75, 1.0)
+        corners, top = CORNER_SIGNS * half, CORNER_SIGNS[:, 2] > 0
+        corners[:, top & (CORNER_SIGNS[:, 0] > 0), 0] -= solids[:, [rc.FRONT]]
+        corners[:, top & (CORNER_SIGNS[:, 0] < 0), 0] += solids[:, [rc.BACK]]
+        corners[:, :, :2] -= CORNER_SIGNS[:, :2] * solids[:, None, [rc.BEVEL]] * 0.3
+        corners[:, :, 0] += np.abs(solids[:, [rc.SWING]]) * half[:, :, 2] * CORNER_SIGNS[:, 0] * ~top
+        corners = corners + solids[:, None, :3]
+        flat = corners.reshape(-1, 3)
+        outermost = flat[(np.concatenate([CORNER_SIGNS, np.eye(3), -np.eye(3)]) @ flat.T).argmax(1)]
+        bulk = solids[:, 3:6].prod(1)
+        chosen = self.rng.choice(len(solids), _PROBES - len(outermost), p=bulk / bulk.sum())
+        return np.concatenate([outermost, np.einsum("nc,ncd->nd", self.rng.dirichlet([0.25] * 8, len(chosen)), corners[chosen])])
+
+    def __call__(self, camera: Camera, world_from_camera: Pose, time_s: float) -> Detections:
+        rng, bodies, origin = self.rng, self.world.bodies(time_s), world_from_camera[:3, 3].copy()
+        camera_from_world, limits = np.linalg.inv(world_from_camera), np.array([camera.width, camera.height])
+        x, _, z = transform(camera_from_world, bodies.base_m[self.body]).T
+        near = np.flatnonzero((z > -4) & (z < _SIGHT_M) & (np.abs(x) < z * limits[0] / 2 / camera.intrinsics[0, 0] + 7))
+        body = self.body[near]
+        points = turn(self.probes[near], bodies.yaw_rad[body, None])
+        points[..., 2] += np.einsum("npd,nd->np", points[..., :2], bodies.slope[body])
+        points += bodies.base_m[body, None] + [0, 0, 0.03]
+        pixels, depth = project(camera.intrinsics, transform(camera_from_world, points))
+        distance = np.linalg.norm(points - origin, axis=-1)
+        rays = ((points - origin) / distance[..., None]).reshape(-1, 3)
+        hits = rc.cast(self.world.terrain, bodies, origin, rays, _SIGHT_M + 10, int(rng.integers(2**31)))
+        clear = (hits.body.reshape(depth.shape) == body[:, None]) | (hits.distance_m.reshape(depth.shape) > distance - 0.3)
+        clear &= depth > 0.2
+        visible = (clear & (pixels > 0).all(-1) & (pixels < limits).all(-1)).mean(1)
+        # A detector guesses a little of what is hidden.
+        clear |= (depth > 0.2) & (rng.random((len(near), 1)) < 0.2 * visible[:, None] ** 0.5)
+        low, high = np.where(clear[..., None], pixels, np.inf).min(1), np.where(clear[..., None], pixels, -np.inf).max(1)
+        seen = visible > 0.04
+        xyxy, near, visible = np.clip(np.hstack([low, high]), 0, np.tile(limits, 2))[seen], near[seen], visible[seen]
+        category = (rng.random((len(near), 1)) > self.classes[near]).sum(1).clip(0, 5)
+        height_px = np.maximum(xyxy[:, 3] - xyxy[:, 1], 1) * _NETWORK_WIDTH_PX / camera.width
+        # Vehicles are found at a smaller height than people, and cycles only at a larger one.
+        octaves = np.log2(height_px / np.array([7.5, 9, 11, 17, 22, 19])[category])
+        logit = np.minimum(2.1 * octaves, 6.2) + 2.0 * np.log(visible) + self.ease[near] + self.skill
+        logit += rng.normal(0, 1.0, len(near))
+        found = rng.random(len(near)) < 0.98 * expit(1.0 * logit + 0.6)
+        true = Detections(xyxy, category, expit(logit))[found]
+        spread = self.jitter * (0.025 + 0.1 * (1 - true.score) + 0.04 * (1 - visible[found]))
+        doubled = true[rng.integers(len(true), size=rng.poisson(0.55 * self.noisiness * len(true)))] if len(true) else true
+        doubled = doubled[rng.random(len(doubled)) < 1.35 - doubled.score**8]
+        parts = [self._shaken(true, spread, camera), self._doubts(self._shaken(doubled, np.array(0.25), camera))]
+        result = Detections.concatenate([*parts, self._doubts(self._phantoms(camera))])
+        result = Detections(np.clip(result.xyxy_px, 0, np.tile(limits, 2)).astype(np.float32), result.category, result.score)
+        return result[(result.score > 0.2) & (result.xyxy_px[:, 2:] - result.xyxy_px[:, :2] > 1).all(1)]
+
+    def _shaken(self, boxes: Detections, spread: ndarray, camera: Camera) -> Detections:
+        size = np.tile(boxes.xyxy_px[:, 2:] - boxes.xyxy_px[:, :2], 2)
+        floor_px = np.array([1.6, 1.1, 1.6, 1.1]) * self.jitter * camera.width / _NETWORK_WIDTH_PX
+        std = np.hypot(spread[..., None] * size * [1, 0.6, 1, 0.7], floor_px)
+        noise = 0.8 * std * self.rng.standard_t(4, size.shape) + 0.4 * floor_px * [-1, -1, 1, 1]
+        return Detections(boxes.xyxy_px + noise, boxes.category, boxes.score)
+
+    def _doubts(self, boxes: Detections) -> Detections:
+        return Detections(boxes.xyxy_px, boxes.category, expit(self.rng.normal(-0.3, 1.2, len(boxes))))
+
+    def _phantoms(self, camera: Camera) -> Detections:
+        """Boxes near the horizon on nothing in particular: posters, reflections, shadows."""
+        rng = self.rng
+        count = rng.poisson(3.0 * self.noisiness)
+        category = rng.choice(6, count, p=[0.42, 0.06, 0.02, 0.4, 0.07, 0.03])
+        height = rng.lognormal(3.5, 0.6, count) * camera.width / _NETWORK_WIDTH_PX
+        half = np.stack([height * np.array([1.6, 1.3, 1.4, 0.42, 0.9, 0.9])[category], height], 1) / 2
+        centre = np.stack([rng.uniform(0, camera.width, count), camera.height / 2 + height * rng.normal(0.25, 0.5, count)], 1)
+        return Detections(np.hstack([centre - half, centre + half]), category, np.zeros(count))
