@@ -8,6 +8,7 @@ from typing import Any, Literal
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from ..models.taxonomy import LABEL_RANGE_M
 from ..storage.errors import BadInput, reading
 from ..storage.sources import Sampling
 from ..storage.store import split_address
@@ -46,7 +47,9 @@ class FilterSettings(Section):
         default=None, ge=0, le=1, description="Accept from this score; by default the calibration's"
     )
     floor: float = Field(default=0.1, ge=0, le=1, description="Boxes that score less are not published")
-    covered_range_m: float = Field(default=50.0, gt=0, description="The range up to which `frames/` claims coverage")
+    covered_range_m: float = Field(
+        default=50.0, gt=0, le=LABEL_RANGE_M, description="The range up to which `frames/` claims coverage"
+    )
 
 
 class ComputeSettings(Section):

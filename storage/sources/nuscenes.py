@@ -116,7 +116,8 @@ class NuScenesSource(Source):
                 free[tables.sensor(record.calibration)[0]].append(record)
         leader = (lidars + cameras)[0]
         rate_hz = max(self.sampling.frame_rate_hz * bool(lidars), self.sampling.image_rate_hz)
-        taken = (take_nearest(free[leader], time, 0.5e9 / rate_hz) for time in times_between(key_times, rate_hz))
+        wanted_times = times_between(key_times, rate_hz)
+        taken = (take_nearest(free[leader], time, max(0.5e9 / rate_hz, NEAR_TIME_NS)) for time in wanted_times)
         leads = {lead.timestamp_ns: lead for lead in taken if lead and lead.timestamp_ns not in key_times}
         image_times = times_between(key_times, self.sampling.image_rate_hz) if leads else []
         with_images = {min(leads, key=lambda time: abs(time - wanted)) for wanted in image_times}

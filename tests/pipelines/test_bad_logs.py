@@ -1,0 +1,74 @@
+import json
+
+import pytest
+from splatlabel.storage.output import Output
+
+
+def test_lost_files_cost_only_their_sensors_frame(own_archive, label, rows, tmp_path):
+    images, sweeps = own_archive.files("sim-1", "CAM_FRONT"), own_archive.files("sim-1", "LIDAR_TOP")
+    images[0].unlink()
+    images[1].write_bytes(images[1].read_bytes()[:-200])
+    images[2].write_text("<html>")
+    sweeps[3].write_bytes(sweeps[3].read_bytes()[:2000])  # whole points, but too few
+    outcome = label(own_archive, tmp_path / "out", "sim-1")["sim-1"]
+    assert (outcome.status, outcome.trace) == ("published", "")
+    frames = rows(tmp_path / "out", "frames")
+    faults = ["".join(sensor["fault"] or "" for sensor in frame["sensors"]) for frame in frames]
+    for fault, expected in zip(faults, ["no such file", "truncated", "not a JPEG", "truncated", "", ""], strict=True):
+        assert expected in fault and bool(expected) == bool(fault)
+    assert [len(frame["working_sensors"]) for frame in frames] == [3, 3, 3, 3, 4, 4]
+    assert [frame["covered_range_m"] > 0 for frame in frames] == [True, True, True, False, True, True]
+    assert Output(tmp_path / "out").current()[0].files.lost == outcome.lost
+    without_lidar = [row for row in rows(tmp_path / "out") if row["timestamp_ns"] == frames[3]["timestamp_ns"]]
+    assert {row["num_interior_pts"] for row in without_lidar} == {None}
+
+
+@pytest.mark.parametrize(
+    ("table", "row", "change", "cause"),
+    [
+        ("ego_pose", 5, {"translation": [float("nan"), 0, 0]}, "not three finite numbers"),
+        ("ego_pose", 5, {"translation": [-500, 0, 0]}, "the vehicle jumps"),
+        ("ego_pose", 5, {"rotation": [0, 1, 0, 0]}, "does not point up"),
+        ("ego_pose", 5, {"token": "gone"}, "ego_pose.json"),
+        ("calibrated_sensor", 0, {"rotation": [0, 0, 0, 0]}, "not a unit quaternion"),
+        ("calibrated_sensor", 0, {"translation": [900, 0, 1800]}, "is mounted"),
+        ("calibrated_sensor", 1, {"camera_intrinsic": [[0, 0, 0]] * 3}, "broken intrinsics"),
+        ("sample_data", 1, {"width": 10**6, "height": 10**6}, "the limit is"),
+        ("sample_data", 0, {"filename": "../neighbour.bin"}, "leads outside"),
+    ],
+)
+def test_a_broken_log_fails_alone(own_archive, own_output, label, rows, table, row, change, cause):
+    before = rows(own_output)
+    with own_archive.editing(table) as content:
+        content[row].update(change)
+    outcomes = label(own_archive, own_output)
+    assert [(outcome.status, outcome.trace) for outcome in outcomes.values()] == [("failed", ""), ("unchanged", "")]
+    assert cause in outcomes["sim-1"].detail
+    assert rows(own_output) == before
+
+
+def test_too_many_lost_files_fail_the_log(own_archive, own_output, label, rows):
+    before = rows(own_output)
+    for path in own_archive.files("sim-1", "LIDAR_TOP")[:2]:
+        path.write_bytes(path.read_bytes()[:-3])
+    assert "2 of 6 sweeps are lost" in label(own_archive, own_output, "sim-1")["sim-1"].detail
+    assert rows(own_output) == before
+
+
+def test_another_log_under_a_taken_id_is_refused_until_its_source_is_named(own_archive, own_output, label):
+    with own_archive.editing("scene") as scenes:
+        scenes[0]["name"], scenes[1]["name"] = "sim-2", "sim-1"
+    assert "another log" in label(own_archive, own_output, "sim-1")["sim-1"].detail
+    assert label(own_archive, own_output, "sim-1", settings={"source_name": "b"})["b/sim-1"].status == "published"
+    assert Output(own_output).log_ids() == ["b/sim-1", "sim-1", "sim-2"]
+
+
+def test_a_log_id_stays_inside_the_output(own_archive, label, rows, tmp_path):
+    name = "../../k=v [red]"
+    with own_archive.editing("scene") as scenes:
+        scenes[0]["name"] = name
+    label(own_archive, tmp_path / "a/b/out", name)
+    assert {row["log_id"] for row in rows(tmp_path / "a/b/out")} == {name}
+    assert [path.name for path in (tmp_path / "a").glob("*/*")] == ["out"]
+    (manifest,) = (tmp_path / "a/b/out/manifests").glob("*.json")
+    assert json.loads(manifest.read_text())["log_id"] == name

@@ -1,0 +1,65 @@
+import subprocess
+import sys
+
+import pytest
+from splatlabel.pipelines.cli import main
+
+
+@pytest.fixture
+def call(own_archive, tmp_path, capsys):
+    def call(*args, source=own_archive):
+        options = ["--out", tmp_path / "out", "--detections", own_archive.detections, "--denoiser", "off"]
+        status = main([str(arg) for arg in ("label", source, *options, "--runner", "inline", *args)])
+        return status, "".join(capsys.readouterr())
+
+    return call
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys; from splatlabel.pipelines.cli import build_parser as p; p().format_help(); print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "splatlabel.pipelines.cli" in modules
+    assert not {"torch", "ray", "dagster", "numba"} & set(modules)
+
+
+def test_a_failed_log_gives_status_1_and_the_rest_are_published(call, own_archive, tmp_path):
+    for path in own_archive.files("sim-1", "LIDAR_TOP"):
+        path.unlink()
+    status, text = call()
+    assert status == 1
+    assert "sim-1: failed: 6 of 6 sweeps are lost" in text
+    assert "Logs: 1 failed, 1 published" in text
+    assert [path.name for path in (tmp_path / "out/labels").iterdir()] == ["sim-2.parquet"]
+
+
+def test_a_dry_run_writes_nothing(call, tmp_path):
+    status, text = call("--dry-run")
+    assert (status, (tmp_path / "out").exists()) == (0, False)
+    assert "sim-2: planned: 6 keyframes" in text
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--log", "sim_2"], "has no log sim_2; the nearest is sim-2"),
+        (["--config", "none.yaml"], "none.yaml: no such file"),
+        (["--proposals", "none.json"], "none.json: no such file"),
+        (["--sensors", "camera"], "not supported"),
+        (["--out", "gs://bucket"], "a folder or starts with s3://"),
+    ],
+)
+def test_wrong_usage_gives_status_2(call, args, message):
+    status, text = call(*args)
+    assert status == 2
+    assert message in text
+
+
+def test_an_unknown_layout_is_named(call, own_archive):
+    status, text = call(source=own_archive.root / "samples")
+    assert status == 2
+    assert "found neither nuScenes tables" in text
+
+
+def test_the_demo_leaves_other_folders_alone(own_archive, capsys):
+    assert main(["demo", "--to", str(own_archive)]) == 2
+    assert "not a demo's" in capsys.readouterr().err
