@@ -69,3 +69,11 @@ def project(
     """Pixels and depths of points in OpenCV camera axes. Pixels mean nothing where the depth is not positive."""
     depth = points_camera[..., 2]
     return (points_camera @ intrinsics[:2].T) / np.maximum(depth, 1e-6)[..., None], depth
+
+
+def overlaps_2d(a: Float[ndarray, "a 4"], b: Float[ndarray, "b 4"]) -> tuple[Float[ndarray, "a b"], Float[ndarray, "a b"]]:
+    """For every pair of (x1, y1, x2, y2) boxes: their IoU, and the share of `a` that `b` covers."""
+    width = np.minimum(a[:, [2]], b[:, 2]) - np.maximum(a[:, [0]], b[:, 0])
+    shared = width.clip(0) * (np.minimum(a[:, [3]], b[:, 3]) - np.maximum(a[:, [1]], b[:, 1])).clip(0)
+    area_a, area_b = ((box[:, 2] - box[:, 0]) * (box[:, 3] - box[:, 1]) + 1e-6 for box in (a, b))
+    return shared / (area_a[:, None] + area_b - shared), shared / area_a[:, None]

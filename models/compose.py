@@ -1,0 +1,59 @@
+"""The finished scene of a draft: its boxes in each ego frame, and its Gaussians."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from . import taxonomy as tax
+from .geometry import transform, turn_yaw, wrap
+from .points import count_inside
+from .propose import Draft
+from .propose.matching import match_views
+from .propose.scans import frame_points
+from .propose.slots import Slots, groups
+from .propose.upkeep import silence_overlaps
+from .scene import Boxes, Scene
+from .seeding import seed_splats
+
+
+def _in_range(draft: Draft) -> Slots:
+    slots = silence_overlaps(draft.slots)
+    egos = np.array([scan.scene_from_ego[:2, 3] for scan in draft.scans])
+    return slots[np.hypot(*(slots.centre_m[:, :2] - egos[slots.frame]).T) <= tax.LABEL_RANGE_M]
+
+
+def _boxes(draft: Draft, slots: Slots) -> Boxes:
+    ego_from_scene = np.linalg.inv([scan.scene_from_ego for scan in draft.scans])
+    poses = ego_from_scene[slots.frame]
+    centre, yaw = transform(poses, slots.centre_m), wrap(turn_yaw(poses, slots.yaw_rad))
+    num_points = np.full(len(slots), -1)
+    for rows in groups(slots.frame):
+        index = slots.frame[rows[0]]
+        if draft.log.frames[index].sweeps:
+            points, _ = frame_points(draft.log, draft.log.frames[index], ego_from_scene[index] @ draft.scans[index].scene_from_world)
+            num_points[rows] = count_inside(points, centre[rows], slots.size_m[rows], yaw[rows])
+    return Boxes(
+        frame=slots.frame,
+        track=slots.track,
+        category=np.array(draft.classes)[slots.category],
+        attribute=np.array([*tax.ATTRIBUTES, ""])[slots.attribute],
+        centre_m=centre,
+        size_m=slots.size_m,
+        yaw_rad=yaw,
+        velocity_mps=np.einsum("nij,nj->ni", poses[:, :2, :2], slots.velocity_mps),
+        num_points=num_points,
+        score=slots.score.clip(0, 1),
+        centre_std_m=slots.std[:, 0],
+        size_std_m=slots.std[:, 1],
+        yaw_std_rad=slots.std[:, 2],
+        observed=(num_points > 0) | (match_views(slots, draft.scans).score > 0),
+    )
+
+
+def compose_boxes(draft: Draft) -> Boxes:
+    return _boxes(draft, _in_range(draft))
+
+
+def compose(draft: Draft) -> Scene:
+    slots = _in_range(draft)
+    return Scene(_boxes(draft, slots), seed_splats(replace(draft, slots=slots)))

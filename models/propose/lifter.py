@@ -1,0 +1,41 @@
+"""A small perceptron, trained on simulation, that judges each place in a frustum and finds the object's middle."""
+
+from functools import cache
+from pathlib import Path
+
+import torch
+from jaxtyping import Bool, Float
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from .frustums import FEATURES
+
+WEIGHTS = Path(__file__).parents[1] / "denoiser" / "weights" / "lifter.safetensors"
+# Outputs. Offsets are along and across the ray; the axis is the cosine and sine of twice the yaw from the ray; the
+# size is the logarithm of its ratio to the detected class's.
+RIGHT, OFFSET, LOG_STD, AXIS, SIZE = 0, slice(1, 3), slice(3, 5), slice(5, 7), slice(7, 10)
+
+
+class Lifter(nn.Sequential):
+    def __init__(self, width: int = 128) -> None:
+        hidden = [layer for inputs in (FEATURES, width, width) for layer in (nn.Linear(inputs, width), nn.SiLU())]
+        super().__init__(*hidden, nn.Linear(width, 10))
+
+    def loss(self, features: Float[Tensor, "n features"], right: Bool[Tensor, " n"], target: Float[Tensor, "n 7"]) -> Tensor:
+        """`target` holds the offset, axis and size."""
+        out = self(features)
+        judged = binary_cross_entropy_with_logits(out[:, RIGHT], right.float())
+        out, target = out[right], target[right]
+        log_std = out[:, LOG_STD].clamp(-3, 3)
+        # Student's t with four degrees of freedom, so that a few wild errors do not widen every estimate.
+        placed = 2.5 * torch.log1p(((out[:, OFFSET] - target[:, :2]) / log_std.exp()) ** 2 / 4) + log_std
+        shaped = (out[:, AXIS] - target[:, 2:4]).square().mean() + 2 * (out[:, SIZE] - target[:, 4:]).abs().mean()
+        return judged + 0.3 * placed.mean() + 0.5 * shaped  # type: ignore[no-any-return]
+
+
+@cache
+def shipped_lifter() -> Lifter:
+    lifter = Lifter().eval()
+    lifter.load_state_dict(load_file(WEIGHTS))
+    return lifter

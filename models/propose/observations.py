@@ -1,0 +1,115 @@
+"""Sightings of objects in single frames: lifted 2D boxes, small LiDAR clusters and a user's 3D boxes."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from numpy import ndarray
+from scipy import ndimage
+from scipy.special import logit
+
+from .. import taxonomy as tax
+from ..geometry import turn
+from ..table import Table
+from . import lifter as lf
+from .frustums import candidates
+from .scans import EMPTY, HEIGHT, TAKEN, Scan
+from .slots import Slots
+
+LIFTED, CLUSTER, GIVEN = range(3)
+_LEAST_LOGIT = -3.0
+_CLUSTER_CELL_M = 0.3
+
+
+@dataclass(frozen=True)
+class Observations(Table):
+    frame: Int[ndarray, " n"]
+    kind: Int[ndarray, " n"]
+    source: Int[ndarray, " n"]  # observations with one source in one frame are rival readings of the same evidence
+    category: Int[ndarray, " n"]
+    logit: Float[ndarray, " n"]  # that it is right
+    xy_m: Float[ndarray, "n 2"]
+    covariance: Float[ndarray, "n 3"]  # xx, xy, yy
+    axis: Float[ndarray, "n 2"]  # cosine and sine of twice the yaw, shortened by doubt
+    size_m: Float[ndarray, "n 3"]
+
+
+@dataclass(frozen=True)
+class Clusters(Table):
+    """Groups of points that are connected when seen from above."""
+
+    xy_m: Float[ndarray, "n 2"]
+    span_m: Float[ndarray, " n"]
+    top_m: Float[ndarray, " n"]
+    count: Int[ndarray, " n"]
+    transience: Float[ndarray, " n"]  # 1 if other sweeps all find the place empty, -1 if they all find it taken
+
+
+def clusters(points: Float[ndarray, "n 7"], cell_m: float) -> Clusters:
+    if not len(points):
+        return Clusters(np.zeros((0, 2)), np.zeros(0), np.zeros(0), np.zeros(0, int), np.zeros(0))
+    cells = ((points[:, :2] - points[:, :2].min(0)) / cell_m).astype(int).T
+    taken = np.zeros(cells.max(1) + 1, bool)
+    taken[*cells] = True
+    label = ndimage.label(taken, np.ones((3, 3)))[0][*cells] - 1
+    count = np.bincount(label)
+    ordered, starts = points[np.argsort(label, kind="stable")], np.cumsum(count) - count
+    low, high = np.minimum.reduceat(ordered, starts), np.maximum.reduceat(ordered, starts)
+    mean = np.add.reduceat(ordered, starts, dtype=float) / count[:, None]
+    return Clusters(mean[:, :2], np.hypot(*(high - low)[:, :2].T), high[:, HEIGHT], count, mean[:, EMPTY] - mean[:, TAKEN])
+
+
+def _plain(frame: ndarray, kind: int, category: ndarray, odds: ndarray, xy_m: ndarray, std_m: ndarray, size_m: ndarray) -> Observations:
+    n = len(xy_m)
+    source, covariance = -1 - kind - 3 * np.arange(n), std_m[:, None] ** 2 * [1, 0, 1]
+    return Observations(frame, np.full(n, kind), source, category, odds, xy_m, covariance, np.zeros((n, 2)), size_m)
+
+
+def _walkers(index: int, scan: Scan) -> Observations:
+    """Clusters of a person's size. They carry a track through frames in which no camera finds it."""
+    found = clusters(scan.points[scan.points[:, HEIGHT] < 2.6], _CLUSTER_CELL_M)
+    found = found[(found.span_m < 1.1) & (found.top_m > 0.5) & (found.top_m < 2.15) & (found.transience > -0.45)]
+    away = found.xy_m - scan.eye_m[:2]
+    centre, n = found.xy_m + 0.1 * away / np.linalg.norm(away, axis=1, keepdims=True), len(found)
+    category = np.full(n, tax.PEDESTRIAN)
+    odds = 2.5 * found.transience - 1.8
+    return _plain(np.full(n, index), CLUSTER, category, odds, centre, np.full(n, 0.17), tax.TYPICAL_SIZE_M[category])
+
+
+def _lifted(index: int, scan: Scan, lifter: lf.Lifter) -> list[Observations]:
+    parts, sources = [], 0
+    for view in scan.views:
+        if not view.detections:
+            continue
+        found = candidates(scan, view)
+        with torch.inference_mode():
+            out = lifter(torch.from_numpy(found.features)).numpy().astype(float)
+        along, across = np.exp(2 * out[:, lf.LOG_STD].clip(-3, 3)).T * 1.4
+        cos, sin, category = np.cos(found.bearing_rad), np.sin(found.bearing_rad), view.detections.category[found.detection]
+        lifted = Observations(
+            np.full(len(found), index),
+            np.full(len(found), LIFTED),
+            found.detection + sources,
+            category,
+            out[:, lf.RIGHT],
+            found.seed_m + turn(out[:, lf.OFFSET], found.bearing_rad),
+            np.stack([along * cos**2 + across * sin**2, (along - across) * cos * sin, along * sin**2 + across * cos**2], 1),
+            turn(out[:, lf.AXIS], 2 * found.bearing_rad),
+            tax.TYPICAL_SIZE_M[category] * np.exp(out[:, lf.SIZE].clip(-1, 1)),
+        )
+        # A camera that sees the ego's own bonnet reports a car there.
+        reach = np.linalg.norm(lifted.xy_m - scan.eye_m[:2], axis=1)
+        parts.append(lifted[(lifted.logit > _LEAST_LOGIT) & (reach > 2.2) & (reach < tax.LABEL_RANGE_M + 10)])
+        sources += len(view.detections)
+    return parts
+
+
+def observe(scans: list[Scan], given: Slots, lifter: lf.Lifter) -> Observations:
+    """All observations, by frame."""
+    parts = [part for i, scan in enumerate(scans) for part in (_walkers(i, scan), *_lifted(i, scan, lifter))]
+    odds, std = logit(given.score.clip(0.02, 0.98)) * 1.5 + 1.5, (0.1 + 0.04 * given.size_m[:, 0]) * (1.8 - given.score)
+    theirs = _plain(given.frame, GIVEN, given.category, odds, given.centre_m[:, :2], std, given.size_m)
+    theirs = replace(theirs, axis=np.stack([np.cos(2 * given.yaw_rad), np.sin(2 * given.yaw_rad)], 1))
+    everything = Observations.concatenate([*parts, theirs[theirs.logit > _LEAST_LOGIT]])
+    return everything[np.argsort(everything.frame, kind="stable")]

@@ -1,0 +1,140 @@
+"""Each frame's sensors in one levelled scene frame, reduced to what labeling needs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+from numba import njit
+from numpy import ndarray
+
+from ..drive import DriveLog, Frame, Image
+from ..geometry import Pose, transform
+from ..scene import Detections
+from ..taxonomy import LABEL_RANGE_M
+from . import sight
+from .ground import Ground
+
+# Columns of Scan.points. EMPTY and TAKEN are the shares of other sweeps that found the point's place so.
+HEIGHT, OFFSET, EMPTY, TAKEN = range(3, 7)
+ABOVE_GROUND_M = 0.22
+_TALLEST_M = 4.6
+_VOXEL_M = 0.1
+_EGO_HALF_M = (2.7, 1.15)  # about a roof LiDAR: returns from here are the vehicle's own
+_RECURRENCE_S = (-3.0, -1.5, -1.0, 1.0, 1.5, 3.0)
+_GROUND_POOL_S = (-8.0, -5.0, -3.0, -1.5, -0.5, 0.5, 1.5, 3.0, 5.0, 8.0)
+
+
+@dataclass(frozen=True)
+class View:
+    image: Image
+    camera_from_scene: Pose
+    delay_s: float  # after the frame's time
+    detections: Detections | None  # None where no detector looked
+
+    @property
+    def eye_m(self) -> Float[ndarray, " 3"]:
+        return np.asarray(-self.camera_from_scene[:3, 3] @ self.camera_from_scene[:3, :3])
+
+
+@dataclass
+class Scan:
+    time_s: float
+    scene_from_ego: Pose
+    scene_from_world: Pose
+    eye_m: Float[ndarray, " 3"]  # the highest LiDAR
+    has_lidar: bool
+    ground: Ground
+    ranges: ndarray  # see sight.range_image
+    points: Float[ndarray, "n 7"]  # those above the ground, thinned, by increasing x
+    views: list[View]
+
+    def strip(self, x_m: float, radius_m: float) -> Float[ndarray, "m 7"]:
+        """The points whose x is within a distance."""
+        first, last = np.searchsorted(self.points[:, 0], np.array([x_m - radius_m, x_m + radius_m], np.float32))
+        return self.points[first:last]
+
+
+@njit(cache=True)
+def thin(points: ndarray, voxel_m: float) -> ndarray:
+    """The index of the first point in each voxel."""
+    size = 1 << int(np.log2(2 * len(points) + 1) + 1)
+    table, kept, count = np.full(size, -1), np.empty(len(points), np.int64), 0
+    for p in range(len(points)):
+        key = 0
+        for axis in range(3):
+            key = (key << 20) | (int(np.floor(points[p, axis] / voxel_m)) & 0xFFFFF)
+        slot = (key * 0x2545F4914F6CDD1D >> 33) & (size - 1)
+        while table[slot] not in (-1, key):
+            slot = (slot + 1) & (size - 1)
+        if table[slot] == -1:
+            table[slot], kept[count], count = key, p, count + 1
+    return kept[:count]
+
+
+def frame_points(log: DriveLog, frame: Frame, scene_from_world: Pose) -> tuple[Float[ndarray, "n 3"], Float[ndarray, " n"]]:
+    """The returns of all the frame's LiDARs but those from the ego vehicle, and their times after the frame's."""
+    places, offsets = [np.zeros((0, 3))], [np.zeros(0)]
+    for sweep in frame.sweeps:
+        points = log.sensors.points(sweep)
+        ahead, aside = np.abs(sweep.ego_from_sensor[:2, :3] @ points.xyz_m.T)
+        outside = (ahead > _EGO_HALF_M[0]) | (aside > _EGO_HALF_M[1])
+        places.append(transform(scene_from_world @ sweep.world_from_sensor, points.xyz_m.compress(outside, axis=0)))
+        offsets.append(points.offset_s[outside] + (sweep.timestamp_ns - frame.timestamp_ns) * 1e-9)
+    return np.concatenate(places), np.concatenate(offsets)
+
+
+def _neighbours(scans: list[Scan], offsets_s: tuple[float, ...]) -> list[list[Scan]]:
+    """For each scan, the other scans with LiDAR that are nearest to it in time after each offset."""
+    times = np.array([scan.time_s for scan in scans])
+    usable = np.flatnonzero([scan.has_lidar for scan in scans])
+    if not len(usable):
+        return [[] for _ in scans]
+    nearest = usable[np.interp(times[:, None] + offsets_s, times[usable], np.arange(len(usable))).round().astype(int)]
+    return [[scans[j] for j in sorted(set(row) - {i})] for i, row in enumerate(nearest)]
+
+
+def scan_log(log: DriveLog, detections: Mapping[str, Detections]) -> list[Scan]:
+    """The scene frame is the world, moved to the first pose and levelled so that all sweeps agree on the ground."""
+    scans: list[Scan] = []
+    scene_from_world, previous = np.eye(4), None
+    scene_from_world[:3, 3] = -log.frames[0].world_from_ego[:3, 3]
+    for frame in log.frames:
+        places, offsets = frame_points(log, frame, scene_from_world)
+        ground = Ground.fit(places, scene_from_world @ frame.world_from_ego)
+        step = (ground.step_to(previous) if previous else None) or 0.0
+        ground.lift(step)
+        places[:, 2] += step
+        scene_from_world = scene_from_world.copy()
+        scene_from_world[2, 3] += step
+        previous = ground if len(places) else previous
+        mounts = [capture.world_from_sensor[:3, 3] for capture in frame.sweeps or frame.images]
+        eye = transform(scene_from_world, max(mounts, key=lambda mount: mount[2], default=frame.world_from_ego[:3, 3]))
+        height = places[:, 2] - ground.at(places)
+        in_range = np.hypot(places[:, 0] - eye[0], places[:, 1] - eye[1]) < LABEL_RANGE_M + 10
+        # Low points stay until the neighbours have had their say about the ground.
+        kept = np.flatnonzero(in_range & (height > 0.08) & (height < _TALLEST_M))
+        kept = kept[thin(places[kept], _VOXEL_M)]
+        points = np.zeros((len(kept), 7), np.float32)
+        points[:, :3], points[:, OFFSET] = places[kept], offsets[kept]
+        views = [
+            View(
+                image,
+                np.linalg.inv(scene_from_world @ image.world_from_sensor),
+                (image.timestamp_ns - frame.timestamp_ns) * 1e-9,
+                detections.get(image.path),
+            )
+            for image in frame.images
+        ]
+        time_s = (frame.timestamp_ns - log.frames[0].timestamp_ns) * 1e-9
+        poses = scene_from_world @ frame.world_from_ego, scene_from_world
+        scans.append(Scan(time_s, *poses, eye, len(places) > 0, ground, sight.range_image(places, eye), points, views))
+    for scan, others in zip(scans, _neighbours(scans, _GROUND_POOL_S), strict=True):
+        scan.ground.pool([other.ground for other in others])
+    for scan, others in zip(scans, _neighbours(scans, _RECURRENCE_S), strict=True):
+        scan.points[:, HEIGHT] = scan.points[:, 2] - scan.ground.at(scan.points[:, :2])
+        points = scan.points[scan.points[:, HEIGHT] > ABOVE_GROUND_M]
+        scan.points = points[np.argsort(points[:, 0], kind="stable")]
+        for other in others:
+            scan.points[:, EMPTY:] += sight.recurrence(scan.points, other.ranges, other.eye_m) / len(_RECURRENCE_S)
+    return scans

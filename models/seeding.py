@@ -1,0 +1,122 @@
+"""Gaussians from coloured LiDAR, sorted into ground, background and objects."""
+
+from collections import defaultdict
+
+import numpy as np
+from jaxtyping import Float
+from numpy import ndarray
+from scipy.spatial import KDTree
+from scipy.spatial.transform import Rotation
+
+from .drive import DriveLog
+from .geometry import project, transform, turn
+from .points import owners
+from .propose import Draft
+from .propose.scans import ABOVE_GROUND_M, Scan, frame_points, thin
+from .propose.slots import Slots, Surface
+from .scene import Gaussians, Splats
+
+_SCENE_VOXEL_M, _OBJECT_VOXEL_M = 0.15, 0.05
+_OBJECT_SCORE = 0.3  # a track that never scores this much leaves its points to the background
+_MARGIN_M = 0.12
+_NEIGHBOURS = 8
+_DEPTH_CELLS = 100  # across an image, for telling what hides what
+_UNSEEN_GREY = 0.5
+
+# Rows of x, y, z, red, green, blue, and the distance of the camera that gave the colour: infinite if none did.
+Coloured = Float[ndarray, "n 7"]
+
+
+def _colour(log: DriveLog, scan: Scan, places: Float[ndarray, "n 3"], velocity: Float[ndarray, "n 3"]) -> Coloured:
+    coloured = np.hstack([places, np.tile([_UNSEEN_GREY] * 3 + [np.inf], (len(places), 1))]).astype(np.float32)
+    for view in scan.views:
+        size = np.array([view.image.width, view.image.height])
+        pixels, depth = project(view.image.intrinsics, transform(view.camera_from_scene, places + velocity * view.delay_s))
+        rows = np.flatnonzero((depth > 0.3) & (pixels >= 0).all(1) & (pixels < size).all(1))
+        (u, v), depth = pixels[rows].astype(int).T, depth[rows]
+        cell = u * _DEPTH_CELLS // size[0] + v * _DEPTH_CELLS // size[0] * _DEPTH_CELLS
+        nearest = np.full(cell.max(initial=0) + 1, np.inf)
+        np.minimum.at(nearest, cell, depth)
+        seen = (depth < 1.25 * nearest[cell] + 0.5) & (depth < coloured[rows, 6])
+        coloured[rows[seen], 3:] = np.column_stack([log.sensors.pixels(view.image)[v[seen], u[seen]] / 255, depth[seen]])
+    return coloured
+
+
+def _thinned(parts: list[Coloured], voxel_m: float) -> Coloured:
+    """Of each voxel, the point that was photographed from nearest."""
+    points = np.concatenate([np.zeros((0, 7), np.float32), *parts])
+    points = points[np.argsort(points[:, 6], kind="stable")]
+    return np.asarray(points[thin(points, voxel_m)])
+
+
+def _gaussians(points: Coloured, voxel_m: float, opacity: Float[ndarray, " n"] | float = 0.9) -> Gaussians:
+    """Each Gaussian takes the shape of its point's neighbourhood."""
+    n = len(points)
+    scale, rotation = np.full((n, 3), voxel_m / 2, np.float32), np.tile(np.float32([1, 0, 0, 0]), (n, 1))
+    if n > _NEIGHBOURS:
+        tree = KDTree(points[:, :3], balanced_tree=False)
+        for rows in np.array_split(tree.indices, n // 100_000 + 1):
+            around = points[tree.query(points[rows, :3], _NEIGHBOURS)[1], :3]
+            around -= around.mean(1, keepdims=True)
+            variance, axes = np.linalg.eigh(around.transpose(0, 2, 1) @ around / _NEIGHBOURS)
+            axes[:, :, 0] = np.cross(axes[:, :, 1], axes[:, :, 2])
+            scale[rows] = (0.7 * np.sqrt(variance.clip(0))).clip(voxel_m * np.array([0.1, 0.4, 0.4]), 4 * voxel_m)
+            rotation[rows] = Rotation.from_matrix(axes).as_quat()[:, [3, 0, 1, 2]]
+    return Gaussians(points[:, :3], scale, rotation, np.broadcast_to(opacity, n).astype(np.float32), points[:, 3:6])
+
+
+def _object(parts: list[Coloured], size_m: Float[ndarray, " 3"], surface: Surface | None) -> Gaussians:
+    """The gathered points, and the denoiser's surface wherever none was measured, coloured like the nearest."""
+    points = _thinned(parts, _OBJECT_VOXEL_M)
+    opacity = np.full(len(points), 0.9)
+    if surface is not None:
+        added = np.hstack([surface.completed[:, :3] * size_m / 2, np.full((len(surface.completed), 4), _UNSEEN_GREY)])
+        missing = np.ones(len(added), bool)
+        if len(points):
+            missing = KDTree(points[:, :3]).query(added[:, :3])[0] > 2 * _OBJECT_VOXEL_M
+            mirrored = KDTree(np.column_stack([points[:, 0], np.abs(points[:, 1]), points[:, 2]]))
+            added[:, 3:] = points[mirrored.query(np.column_stack([added[:, 0], np.abs(added[:, 1]), added[:, 2]]))[1], 3:]
+        points, opacity = np.vstack([points, added[missing]]), np.append(opacity, surface.completed[missing, 3])
+    return _gaussians(points.astype(np.float32), _OBJECT_VOXEL_M, opacity)
+
+
+def _gather(draft: Draft, index: int, present: Slots, places: ndarray, offsets_s: ndarray) -> ndarray:
+    """The row of `present` that owns each point, or -1. A moving box is stretched by its travel during the sweep."""
+    smear = np.abs(turn(present.velocity_mps, -present.yaw_rad)) * np.abs(offsets_s).max(initial=0)
+    size = present.size_m + 2 * (_MARGIN_M + np.pad(smear, ((0, 0), (0, 1))))
+    owner = owners(places, present.centre_m, size, present.yaw_rad)
+    for row, track in enumerate(present.track):
+        judged = draft.surfaces[track].judged.get(index) if track in draft.surfaces else None
+        if judged is not None and len(mine := np.flatnonzero(owner == row)):
+            owner[mine[judged[KDTree(judged[:, :3]).query(places[mine])[1], 3] < 0.3]] = -1
+    return owner
+
+
+def seed_splats(draft: Draft) -> Splats:
+    slots = draft.slots[np.isin(draft.slots.track, draft.slots.track[draft.slots.score >= _OBJECT_SCORE])]
+    slots = slots[np.argsort(-slots.score, kind="stable")]
+    ground: list[Coloured] = []
+    background: list[Coloured] = []
+    objects: dict[int, list[Coloured]] = defaultdict(list)
+    for index, (frame, scan) in enumerate(zip(draft.log.frames, draft.scans, strict=True)):
+        places, offsets_s = frame_points(draft.log, frame, scan.scene_from_world)
+        present = slots[(slots.frame == index) & (slots.score > _OBJECT_SCORE / 3)]
+        low = places[:, 2] - scan.ground.at(places) < ABOVE_GROUND_M * 0.7
+        owner = np.where(low, -1, _gather(draft, index, present, places, offsets_s))
+        velocity = np.pad(present.velocity_mps, ((0, 1), (0, 1)))[owner]
+        coloured = _colour(draft.log, scan, places - velocity * offsets_s[:, None], velocity)
+        for row in np.unique(owner[owner >= 0]):
+            own = coloured[owner == row]
+            own[:, :3] = turn(own[:, :3] - present.centre_m[row], -present.yaw_rad[row])
+            objects[int(present.track[row])].append(own)
+        for layer, part in ((ground, low), (background, ~low & (owner < 0))):
+            layer.append(_thinned([coloured[part]], _SCENE_VOXEL_M))
+            if sum(map(len, layer[1:])) > len(layer[0]):
+                layer[:] = [_thinned(layer, _SCENE_VOXEL_M)]
+    tracks, first = np.unique(slots.track, return_index=True)
+    return Splats(
+        draft.log.frames[0].world_from_ego[:3, 3],
+        np.array([scan.scene_from_ego for scan in draft.scans]),
+        *(_gaussians(_thinned(layer, _SCENE_VOXEL_M), _SCENE_VOXEL_M) for layer in (ground, background)),
+        {t: _object(objects[t], slots.size_m[row], draft.surfaces.get(t)) for t, row in zip(tracks.tolist(), first, strict=True)},
+    )

@@ -1,0 +1,77 @@
+"""Simulated drives as training material, with the faults and extras that real logs have."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from jaxtyping import Float
+from numpy import ndarray
+from numpy.random import Generator
+from scipy.special import expit
+
+from .. import taxonomy as tax
+from ..drive import DriveLog
+from ..geometry import transform
+from ..scene import Boxes, Detections
+from .drive import SimulatedDrive, simulate
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """A log with labels."""
+
+    log: DriveLog
+    detections: Mapping[str, Detections]
+    truth: Boxes
+    user_boxes: Boxes | None = None
+    # Points on a true track's whole surface, in its box's frame. Without it, its own LiDAR points stand in.
+    surface: Callable[[int], Float[ndarray, "n 3"]] | None = None
+
+
+def third_party_boxes(drive: SimulatedDrive, rng: Generator) -> Boxes:
+    """What a supervised LiDAR detector would report: sure and exact with many points, and fooled by some clutter."""
+    truth, world, skill = drive.truth, drive.world, rng.normal(0, 0.4)
+    parts = [truth]
+    decoy_class = np.array([shape.looks_like if shape.category < 0 else -1 for shape in world.street.shapes])
+    decoys = np.flatnonzero(decoy_class >= 0)
+    for index, frame in enumerate(drive.log.frames):
+        chosen = decoys[rng.random(len(decoys)) < 0.25]
+        size = tax.TYPICAL_SIZE_M[decoy_class[chosen]]
+        centre = transform(np.linalg.inv(drive.true_pose(frame.timestamp_ns)), world.bodies(0.0).base_m[chosen] + size * [0, 0, 0.5])
+        names, yaw = np.array(tax.CLASSES)[decoy_class[chosen]], rng.uniform(0, 7, len(chosen))
+        parts.append(Boxes.of(np.full(len(chosen), index), names, centre, size, yaw, track=chosen))
+    boxes = Boxes.concatenate(parts)
+    n, points = len(boxes), boxes.num_points.clip(0)
+    habit = rng.normal(0, 1, (len(world.category), 7))[boxes.track]
+    noise = 0.6 * habit + 0.7 * rng.standard_t(4, (n, 7))
+    logit = np.where(boxes.num_points < 0, -2.3, np.minimum(0.75 * np.log(points + 0.3) - 0.6, 1.7)) + 0.55 * noise[:, 6] + skill
+    spread = (0.025 + 0.13 / np.sqrt(points + 0.5))[:, None] * np.exp(-skill / 2)
+    along = np.stack([np.cos(boxes.yaw_rad), np.sin(boxes.yaw_rad), np.zeros(n)], 1) * rng.normal(0, 0.35, (n, 1)) * boxes.size_m[:, :1]
+    flipped = rng.random(n) < 0.03 + 0.25 / np.sqrt(points + 1)
+    boxes = Boxes.of(
+        boxes.frame,
+        boxes.category,
+        boxes.centre_m + spread * (noise[:, :3] * np.sqrt(boxes.size_m[:, [1, 1, 1]]) * [1, 1, 0.6] + along),
+        boxes.size_m * np.exp(noise[:, 3:6].clip(-3, 3) * np.where(boxes.size_m < 1, 0.12, 0.045)),
+        boxes.yaw_rad + rng.standard_t(3, n) * spread[:, 0] * 1.5 / boxes.size_m[:, 0] + np.pi * flipped,
+        score=expit(logit),
+    )
+    return boxes[(boxes.score > 0.1) & (np.hypot(*boxes.centre_m[:, :2].T) < 56) & (rng.random(n) < 0.97)]
+
+
+def lesson(seed: int) -> Lesson:
+    rng = np.random.default_rng([seed, 1])
+    rate_hz = rng.choice([1.0, 2.0, 5.0, 10.0], p=[0.03, 0.67, 0.15, 0.15])
+    drive = simulate(seed, int(rng.choice([3, 20, 28], p=[0.04, 0.56, 0.4])), rate_hz)
+    frames, detections = list(drive.log.frames), dict(drive.detections)
+    if rng.random() < 0.09:  # no LiDAR, or one that fails on the way
+        failed = rng.choice([0, rng.integers(len(frames))])
+        frames[failed:] = [replace(frame, sweeps=()) for frame in frames[failed:]]
+    if rate_hz > 2 and rng.random() < 0.5:  # sweeps between keyframes, whose images are not looked at
+        stride = round(rate_hz / 2)
+        frames = [frame if index % stride == 0 else replace(frame, images=(), is_key=False) for index, frame in enumerate(frames)]
+    user_boxes = third_party_boxes(drive, rng) if rng.random() < 0.22 else None
+    if user_boxes:
+        user_boxes = user_boxes[np.array([frame.is_key for frame in frames])[user_boxes.frame]]
+    log = replace(drive.log, frames=tuple(frames))
+    return Lesson(log, detections, drive.truth, user_boxes, lambda body: drive.world.surface(body, 4000, seed))

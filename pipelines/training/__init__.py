@@ -1,0 +1,1 @@
+"""Training of the proposal lifter, the autoencoders and the denoiser."""

@@ -1,0 +1,68 @@
+"""Trains the lifter on frustums whose true objects are known."""
+
+import numpy as np
+import torch
+from numpy import ndarray
+
+from ...models import taxonomy as tax
+from ...models.geometry import box_corners, overlaps_2d, project, transform, turn
+from ...models.propose.frustums import candidates
+from ...models.propose.lifter import Lifter
+from ...models.propose.scans import Scan, View, scan_log
+from ...models.propose.slots import Slots
+from ...models.sim.teaching import Lesson
+
+Examples = tuple[ndarray, ...]  # features, whether the place is right, and regression targets
+
+
+def _view_examples(scan: Scan, view: View, truth: Slots) -> Examples:
+    assert view.detections is not None
+    found = candidates(scan, view)
+    detected = view.detections[found.detection]
+    corners = transform(view.camera_from_scene, box_corners(truth.centre_m, truth.size_m, truth.yaw_rad))
+    corners[..., 2] = corners[..., 2].clip(0.3)
+    pixels = project(view.image.intrinsics, corners)[0]
+    projected = np.hstack([pixels.min(1), pixels.max(1)]).clip(0, [view.image.width, view.image.height] * 2)
+    iou, covered = overlaps_2d(detected.xyxy_px, projected)
+    family = tax.FAMILY[detected.category, None]
+    related = (family == tax.FAMILY[truth.category]) | ((family == tax.PERSON) & (truth.attribute == tax.RIDDEN))
+    away = truth.centre_m[:, :2] - found.seed_m[:, None]
+    on_it = (np.abs(turn(away, -truth.yaw_rad)) < truth.size_m[:, :2] / 2 + 0.2).all(-1)
+    # A place without points is right if it is about as far as the object that the 2D box shows best.
+    reach = np.linalg.norm(found.seed_m - view.eye_m[:2], axis=1, keepdims=True)
+    shown = iou * related
+    about = (np.linalg.norm(away, axis=-1) < 0.25 * reach) & (shown == shown.max(1, keepdims=True)) & (iou > 0.3)
+    fit = shown * np.where(found.num_points[:, None] > 0, on_it & (iou > 0.15) & (covered > 0.5), about)
+    best, right = truth[fit.argmax(1)], fit.max(1) > 0
+    # Where some points are right, a guess without them has nothing to add.
+    right &= (found.num_points > 0) | ~np.isin(found.detection, found.detection[right & (found.num_points > 0)])
+    angle = 2 * (best.yaw_rad - found.bearing_rad)
+    offset = turn(best.centre_m[:, :2] - found.seed_m, -found.bearing_rad)
+    target = np.column_stack([offset, np.cos(angle), np.sin(angle), np.log(best.size_m / tax.TYPICAL_SIZE_M[detected.category])])
+    return found.features, right, target.astype(np.float32)
+
+
+def lifter_examples(lesson: Lesson) -> list[Examples]:
+    scans = scan_log(lesson.log, lesson.detections)
+    truth = Slots.from_boxes(lesson.truth, scans, tax.CLASSES)
+    return [
+        _view_examples(scans[index], view, truth[truth.frame == index])
+        for index in np.unique(truth.frame)
+        for view in scans[index].views
+        if view.detections
+    ]
+
+
+def train_lifter(examples: list[Examples], steps: int) -> Lifter:
+    torch.manual_seed(0)
+    features, right, target = (torch.from_numpy(np.concatenate(column)) for column in zip(*examples, strict=True))
+    lifter = Lifter()
+    optimiser = torch.optim.AdamW(lifter.parameters(), weight_decay=0.05, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 5e-3, total_steps=steps, pct_start=0.1)
+    for _ in range(steps):
+        rows = torch.randint(len(features), (512,))
+        optimiser.zero_grad()
+        lifter.loss(features[rows], right[rows], target[rows]).backward()
+        optimiser.step()
+        schedule.step()
+    return lifter.eval()
