@@ -9,11 +9,12 @@ import ray
 from ray.exceptions import RayError
 
 from ..storage.errors import BadInput
-from .job import Event, Job, Outcome, Recipe
+from .job import Event, Job, Outcome, Progress, Recipe
 from .settings import ComputeSettings
 
 CPUS_PER_WORKER = 4
 MEMORY_PER_WORKER = 6 << 30
+START_TIMEOUT_S = 300  # Ray retries a worker that cannot start for ever. Only a cluster may rightly keep us waiting.
 ATTEMPTS = 2  # a log that kills a second actor is the cause
 
 
@@ -54,6 +55,7 @@ class Pool:
     def __init__(self, recipe: Recipe, logs: int) -> None:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         self.recipe, self.shape = recipe, pool_shape(recipe.settings.compute, nodes, logs)
+        self.start_timeout_s = None if recipe.settings.compute.ray_address else START_TIMEOUT_S
         self.idle: list[Any] = []
         self.busy: dict[Any, tuple[Any, Job, int]] = {}  # actor, job and attempt, by the stream of its events
 
@@ -69,7 +71,11 @@ class Pool:
         self.busy[actor.label.remote(job)] = actor, job, attempt
 
     def _next_events(self) -> Iterator[Event]:
-        stream: Any = ray.wait(list(self.busy))[0][0]
+        ready, _ = ray.wait(list(self.busy), timeout=self.start_timeout_s)
+        if not ready:
+            raise OSError(f"Ray started no worker in {START_TIMEOUT_S} s; see its raylet.err, or use --runner inline")
+        self.start_timeout_s = None
+        stream: Any = ready[0]
         actor, job, attempt = self.busy[stream]
         try:
             event: Any = ray.get(next(stream))
@@ -97,6 +103,7 @@ class Pool:
                 while len(self.busy) >= self.shape.workers:
                     yield from self._next_events()
                 self._start(step, 1)
+                yield Progress(step.log.log_id, "waiting for a worker")
             while self.busy:
                 while self.idle:  # an actor that still waits for resources can have these
                     ray.kill(self.idle.pop())

@@ -2,7 +2,9 @@
 
 import logging
 import os
+import secrets
 import site
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +17,8 @@ NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "htt
 # Despite its name this works on Linux too. Ray then binds to loopback, and skips the socket towards a public DNS
 # server by which it finds its own address. It is read when Ray is imported.
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# A local Ray's processes admit each other by this. Left alone, Ray would keep it in a home that they do not share.
+LOCAL_TOKEN = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 
 @contextmanager
@@ -34,17 +38,18 @@ def environment(changes: Mapping[str, str]) -> Iterator[None]:
 @contextmanager
 def ray_session(address: str | None = None) -> Iterator[None]:
     """Enter this before anything imports Ray. A connection that the caller already has is used and left open."""
-    with environment(NO_REPORTS | ({} if address else LOOPBACK_ONLY)), TemporaryDirectory(prefix="splatlabel-") as home:
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield
+        return
+    switches = NO_REPORTS | ({} if address else LOOPBACK_ONLY | LOCAL_TOKEN)
+    with environment(switches), TemporaryDirectory(prefix="splatlabel-") as home:
         import ray
 
-        if ray.is_initialized():
-            yield
-            return
         try:
             if address:
                 try:
                     ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-                except (ConnectionError, ValueError) as error:
+                except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
                     raise BadInput(f"{address}: could not join a Ray cluster: {error}") from error
             else:
                 _start_local(Path(home))

@@ -42,6 +42,6 @@ def reliability_plot(verdicts: Verdicts) -> bytes:
     axes.set(xlim=(0, 1), ylim=(0, 1.02), ylabel="share that is right", title="Reliability of the score")
     axes.grid(alpha=0.3)
     axes.legend(loc="upper left")
-    counts.hist(verdicts.score, SCORE_BINS, (0, 1), rwidth=0.9)
+    counts.hist(verdicts.score, SCORE_BINS, range=(0, 1), rwidth=0.9)
     counts.set(xlabel="score", ylabel="boxes")
     return png(figure)
