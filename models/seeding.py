@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 from .drive import DriveLog
 from .geometry import project, transform, turn
-from .points import owners
+from .points import containment
 from .propose import Draft
 from .propose.scans import ABOVE_GROUND_M, Scan, frame_points, thin
 from .propose.slots import Slots, Surface
@@ -84,7 +84,7 @@ def _gather(draft: Draft, index: int, present: Slots, places: ndarray, offsets_s
     """The row of `present` that owns each point, or -1. A moving box is stretched by its travel during the sweep."""
     smear = np.abs(turn(present.velocity_mps, -present.yaw_rad)) * np.abs(offsets_s).max(initial=0)
     size = present.size_m + 2 * (_MARGIN_M + np.pad(smear, ((0, 0), (0, 1))))
-    owner = owners(places, present.centre_m, size, present.yaw_rad)
+    owner = containment(places, present.centre_m, size, present.yaw_rad).owner
     for row, track in enumerate(present.track):
         judged = draft.surfaces[track].judged.get(index) if track in draft.surfaces else None
         if judged is not None and len(mine := np.flatnonzero(owner == row)):

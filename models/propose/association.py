@@ -40,13 +40,12 @@ class _Pool(NamedTuple):
     times_s: ndarray
     starts: ndarray  # of each frame's observations
     frame: ndarray
-    xy: ndarray
-    covariance: ndarray
-    odds: ndarray
+    xs: ndarray
+    seen: ndarray  # place, covariance and log odds
     free: ndarray
 
 
-@njit(cache=True, fastmath=True)
+@njit(cache=True, fastmath=True, inline="always")
 def _predict(state: ndarray, cov: ndarray, dt: float, acceleration: float, moves: bool) -> None:
     for axis in range(2):
         state[axis] += dt * state[axis + 2]
@@ -64,59 +63,64 @@ def _predict(state: ndarray, cov: ndarray, dt: float, acceleration: float, moves
 
 
 @njit(cache=True, fastmath=True, inline="always")
-def _gain(pool: _Pool, o: int, state: ndarray, cov: ndarray, motion: Motion) -> float:
+def _innovation(seen: ndarray, o: int, state: ndarray, cov: ndarray) -> tuple[float, float, float, float, float]:
+    """An observation's offset from the prediction, and that offset's covariance."""
+    return seen[o, 0] - state[0], seen[o, 1] - state[1], cov[0, 0] + seen[o, 2], cov[0, 1] + seen[o, 3], cov[1, 1] + seen[o, 4]
+
+
+@njit(cache=True, fastmath=True)
+def _gain(innovation: tuple[float, float, float, float, float], clutter_area_m2: float) -> float:
     """The log likelihood ratio of an observation belonging to the track, against its being stray."""
-    dx, dy, floor = pool.xy[o, 0] - state[0], pool.xy[o, 1] - state[1], motion.floor_m**2
-    a, b, c = cov[0, 0] + pool.covariance[o, 0] + floor, cov[0, 1] + pool.covariance[o, 1], cov[1, 1] + pool.covariance[o, 2] + floor
+    dx, dy, a, b, c = innovation
     determinant = a * c - b * b
     distance = (c * dx * dx - 2 * b * dx * dy + a * dy * dy) / determinant
     if distance > _GATE:
         return -99.0
-    return float(pool.odds[o] - distance / 2 + np.log(motion.clutter_area_m2 / (2 * np.pi * np.sqrt(determinant))))
+    return float(np.log(clutter_area_m2 / (2 * np.pi * np.sqrt(determinant))) - distance / 2)
 
 
 @njit(cache=True, fastmath=True)
-def _update(pool: _Pool, o: int, state: ndarray, cov: ndarray, motion: Motion) -> None:
-    dx, dy, floor = pool.xy[o, 0] - state[0], pool.xy[o, 1] - state[1], motion.floor_m**2
-    a, b, c = cov[0, 0] + pool.covariance[o, 0] + floor, cov[0, 1] + pool.covariance[o, 1], cov[1, 1] + pool.covariance[o, 2] + floor
-    determinant, rows = a * c - b * b, cov[:2].copy()
+def _update(innovation: tuple[float, float, float, float, float], state: ndarray, cov: ndarray) -> None:
+    dx, dy, a, b, c = innovation
+    determinant, xs, ys = a * c - b * b, (cov[0, 0], cov[0, 1], cov[0, 2], cov[0, 3]), (cov[1, 0], cov[1, 1], cov[1, 2], cov[1, 3])
     for i in range(4):
-        kx, ky = (rows[0, i] * c - rows[1, i] * b) / determinant, (rows[1, i] * a - rows[0, i] * b) / determinant
+        kx, ky = (xs[i] * c - ys[i] * b) / determinant, (ys[i] * a - xs[i] * b) / determinant
         state[i] += kx * dx + ky * dy
         for j in range(4):
-            cov[i, j] -= kx * rows[0, j] + ky * rows[1, j]
+            cov[i, j] -= kx * xs[j] + ky * ys[j]
 
 
-@njit(cache=True)
+@njit(cache=True, fastmath=True)
 def _follow(pool: _Pool, known: list[int], step: int, motion: Motion, most: int) -> tuple[list[int], float]:
     """Filter through the known observations, then go on in the same direction of time. Returns the best chain."""
-    state, cov, moves = np.zeros(4), np.diag(np.array([1e4, 1e4, 0.0, 0.0])), motion.speed_std_mps > 0
-    state[:2], cov[2, 2], cov[3, 3] = pool.xy[known[0]], motion.speed_std_mps**2, motion.speed_std_mps**2
-    _update(pool, known[0], state, cov, motion)
-    chain, frame, total = [known[0]], pool.frame[known[0]], pool.odds[known[0]]
-    best_total, best_length, seen_s = total, 1, pool.times_s[frame]
-    while 0 <= frame + step < len(pool.times_s) and len(chain) < most:
-        _predict(state, cov, pool.times_s[frame + step] - pool.times_s[frame], motion.acceleration, moves)
+    times_s, starts, frames, xs, seen, free = pool
+    state, cov, moves, first = np.zeros(4), np.zeros((4, 4)), motion.speed_std_mps > 0, known[0]
+    state[0], state[1], cov[0, 0], cov[0, 1], cov[1, 0], cov[1, 1] = seen[first, 0], seen[first, 1], seen[first, 2], seen[first, 3], seen[first, 3], seen[first, 4]
+    cov[2, 2] = cov[3, 3] = motion.speed_std_mps**2
+    chain, frame, total = [first], frames[first], seen[first, 5]
+    best_total, best_length, seen_s = total, 1, times_s[frame]
+    while 0 <= frame + step < len(times_s) and len(chain) < most:
+        _predict(state, cov, times_s[frame + step] - times_s[frame], motion.acceleration, moves)
         frame += step
-        chosen, best, unseen_s = -1, 0.0, abs(pool.times_s[frame] - seen_s)
+        chosen, best, unseen_s = -1, 0.0, abs(times_s[frame] - seen_s)
         if len(chain) < len(known):
-            if pool.frame[known[len(chain)]] == frame:
+            if frames[known[len(chain)]] == frame:
                 chosen = known[len(chain)]
-                best = max(_gain(pool, chosen, state, cov, motion), -8.0)
+                best = max(_gain(_innovation(seen, chosen, state, cov), motion.clutter_area_m2) + seen[chosen, 5], -8.0)
         elif unseen_s > motion.patience_s:
             break
         else:
-            reach = 6 + 4 * np.sqrt(cov[0, 0] + cov[1, 1])
-            for o in range(pool.starts[frame], pool.starts[frame + 1]):
-                if pool.free[o] and abs(pool.xy[o, 0] - state[0]) + abs(pool.xy[o, 1] - state[1]) < 2 * reach:
-                    gain = _gain(pool, o, state, cov, motion)
+            x, y, reach = state[0], state[1], 8 * motion.same_place_m + 4 * np.sqrt(cov[0, 0] + cov[1, 1])
+            for o in range(starts[frame], starts[frame + 1]):
+                if abs(xs[o] - x) < reach and abs(seen[o, 1] - y) < reach and free[o]:
+                    gain = _gain(_innovation(seen, o, state, cov), motion.clutter_area_m2) + seen[o, 5]
                     if gain > best:
                         chosen, best = o, gain
         if chosen >= 0:
-            _update(pool, chosen, state, cov, motion)
+            _update(_innovation(seen, chosen, state, cov), state, cov)
             chain.append(chosen)
             total += best - _MISS_PER_S * min(max(unseen_s - 0.5, 0.0), 3.0)
-            seen_s = pool.times_s[frame]
+            seen_s = times_s[frame]
             if total > best_total or len(chain) <= len(known):
                 best_total, best_length = total, len(chain)
     return chain[:best_length], best_total
@@ -125,7 +129,7 @@ def _follow(pool: _Pool, known: list[int], step: int, motion: Motion, most: int)
 @njit(cache=True)
 def _grow(pool: _Pool, seed: int, motion: Motion) -> tuple[list[int], float]:
     """The best chain through an observation. Its speed is unknown, so each possible second observation is tried."""
-    start, direction, best, frame = [seed], 1, -np.inf, pool.frame[seed]
+    start, direction, best, frame, seen, free = [seed], 1, -np.inf, pool.frame[seed], pool.seen, pool.free
     for step in (1, -1):
         other = frame + step
         while motion.speed_std_mps > 0 and 0 <= other < len(pool.times_s):
@@ -133,8 +137,8 @@ def _grow(pool: _Pool, seed: int, motion: Motion) -> tuple[list[int], float]:
             if gap_s > 1.1 and other != frame + step:
                 break
             for o in range(pool.starts[other], pool.starts[other + 1]):
-                apart = np.hypot(pool.xy[o, 0] - pool.xy[seed, 0], pool.xy[o, 1] - pool.xy[seed, 1])
-                if pool.free[o] and apart < 4 * motion.speed_std_mps * gap_s + 0.5:
+                apart = (seen[o, 0] - seen[seed, 0]) ** 2 + (seen[o, 1] - seen[seed, 1]) ** 2
+                if free[o] and apart < (4 * motion.speed_std_mps * gap_s + 0.5) ** 2:
                     total = _follow(pool, [seed, o], step, motion, _LOOKAHEAD + 2)[1]
                     if total > best:
                         start, direction, best = [seed, o], step, total
@@ -155,8 +159,9 @@ def _best_chain(pool: _Pool, seed: int, motions: tuple[Motion, Motion]) -> tuple
 def associate(seen: Observations, times_s: Float[ndarray, " frames"], family: int) -> list[Int[ndarray, " n"]]:
     """The observations of each track of one family, by frame. A track may hold several from one frame."""
     starts = np.searchsorted(seen.frame, np.arange(len(times_s) + 1))
-    odds = np.minimum(seen.logit, 1.5) * 0.8
-    pool = _Pool(times_s, starts, seen.frame, np.ascontiguousarray(seen.xy_m), seen.covariance, odds, np.ones(len(seen), bool))
+    covariance = seen.covariance + motions_of(family)[0].floor_m ** 2 * np.array([1, 0, 1])
+    packed = np.column_stack([seen.xy_m, covariance, np.minimum(seen.logit, 1.5) * 0.8])
+    pool = _Pool(times_s, starts, seen.frame, packed[:, 0].copy(), packed, np.ones(len(seen), bool))
     seeds = [int(o) for o in np.argsort(-seen.logit, kind="stable") if seen.logit[o] > -1.2 and seen.kind[o] != CLUSTER]
     tracks = []
     for _ in range(4):  # a seed that lay in a chain which was not taken gets its turn in the next round
@@ -184,7 +189,7 @@ def _claim(seen: Observations, pool: _Pool, chain: list[int], same_place_m: floa
     members = []
     for o in chain:
         rows = slice(pool.starts[seen.frame[o]], pool.starts[seen.frame[o] + 1])
-        same = pool.free[rows] & (np.hypot(*(pool.xy[rows] - pool.xy[o]).T) < same_place_m)
+        same = pool.free[rows] & (np.hypot(*(seen.xy_m[rows] - seen.xy_m[o]).T) < same_place_m)
         members.append(np.flatnonzero(same) + rows.start)
         # A doubtful reading does not retire a likelier one: that may be the real object of the 2D box.
         rivals = (seen.source[rows] == seen.source[o]) & (seen.logit[rows] < seen.logit[o] + 1.5)

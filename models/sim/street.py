@@ -9,6 +9,7 @@ from numpy import ndarray
 from numpy.random import Generator
 
 from .. import taxonomy as tax
+from ..geometry import turn
 from . import shapes
 from .raycast import Terrain
 from .shapes import Shape
@@ -140,11 +141,11 @@ class _Builder:
                 left = lane + rng.normal(0, 0.25) + change
                 self.place(self.vehicle(True), self.path(along + flow * own, left, np.unwrap(drift)), False)
         for _ in range(rng.poisson(self.times_s[-1] / 3) * (self.terrain.crossing_at_m < 1e4)):
-            yaw, turn = rng.integers(4) * np.pi / 2, rng.choice([0, -1, 1]) * np.pi / 2
+            yaw, bend = rng.integers(4) * np.pi / 2, rng.choice([0, -1, 1]) * np.pi / 2
             aside, before = 1.8 if self.keeps_right else -1.8, u(4, 9)
             along = self.terrain.crossing_at_m + aside * np.sin(yaw) - before * np.cos(yaw)
             left = -aside * np.cos(yaw) - before * np.sin(yaw)
-            path = self.steered(along, left, yaw, self.travel(u(2.5, 8), 0.6), turn, u(6, 12))
+            path = self.steered(along, left, yaw, self.travel(u(2.5, 8), 0.6), bend, u(6, 12))
             self.place(self.vehicle(True), path, False)
         for along in self.stations(14 / self.rare_share):
             edge = rng.choice([0, -1])
@@ -152,22 +153,37 @@ class _Builder:
             path = self.path(along + flow * self.travel(u(2, 7)), left, np.pi * (flow < 0))
             self.place(shapes.cycle(rng, tax.BICYCLE, True), path, False)
 
-    def parking_row(self, start_m: float, end_m: float, left_m: float, yaw_rad: float, taken: float) -> None:
-        rng, along, across = self.rng, start_m, abs(np.sin(yaw_rad)) > 0.3
-        while along < end_m:
-            shape = self.vehicle(False)
-            pitch = (2.3 + rng.uniform(0.2, 0.6)) / abs(np.sin(yaw_rad)) if across else shape.size_m[0] + 0.4 + rng.exponential(0.9)
-            if rng.random() < taken and not self.in_crossing(along + pitch / 2, 4):
-                yaw = yaw_rad + rng.normal(0, 0.035) + np.pi * (rng.random() < (0.35 if across else 0.04))
-                self.place(shape, self.path(along + pitch / 2, left_m + rng.normal(0, 0.3 if across else 0.13), yaw))
-            along += pitch
+    def parking_row(self, start: tuple[float, float], course_rad: float, length_m: float, yaw_rad: float, taken: float) -> None:
+        """A row of bays from a place (along, left), with vehicles at a yaw from the row's course."""
+        rng, done, slant, width = self.rng, 0.0, abs(np.sin(yaw_rad)), self.rng.uniform(2.35, 2.9)
+        while done < length_m:
+            shape, across = self.vehicle(False), slant > 0.3
+            pitch = width / slant if across else shape.size_m[0] + 0.3 + rng.exponential(0.8)
+            if rng.random() < taken:
+                along, left = start + turn(np.array([done + pitch / 2, rng.normal(0, 0.3 if across else 0.13)]), course_rad)
+                yaw = course_rad + yaw_rad + rng.normal(0, 0.035) + np.pi * (rng.random() < (0.35 if across else 0.04))
+                if not self.in_crossing(along, 4):
+                    self.place(shape, self.path(along, left, yaw))
+            done += pitch
+
+    def car_park(self, side: int, start_m: float, length_m: float, front_m: float, depth_m: float) -> None:
+        """Rows that run along the road or away from it, back to back or with aisles between them."""
+        rng, u = self.rng, self.rng.uniform
+        away, yaw, taken = rng.random() < 0.55, rng.choice([np.pi / 2] * 5 + [np.pi / 3, 0.0]), u(0.45, 1.0)
+        at = 3.2
+        while at < (length_m if away else depth_m) - 2:
+            if away:
+                self.parking_row((start_m + at, side * (front_m + 1)), side * np.pi / 2, depth_m - 3, yaw, taken)
+            else:
+                self.parking_row((start_m, side * (front_m + at)), 0.0, length_m - 2, yaw, taken)
+            at += rng.choice([5.3, u(10, 13)])
 
     def roadside(self, side: int) -> None:
         rng, u, kerb, bay = self.rng, self.rng.uniform, self.kerbs_m[side], self.bays_m[side]
         facing = np.pi * (self.flow[0 if side < 0 else -1] < 0)
         if bay > 2:
             yaw = facing if bay < 3 else side * rng.choice([np.pi / 2, np.pi / 3])
-            self.parking_row(*self.span_m, side * (kerb - bay / 2), yaw, u(0.25, 1.0))
+            self.parking_row((self.span_m[0], side * (kerb - bay / 2)), 0.0, np.ptp(self.span_m), yaw, u(0.25, 1.0))
         if self.terrain.crossing_at_m < 1e4:
             for across in (-1, 1):
                 along = self.terrain.crossing_at_m + across * (self.terrain.crossing_half_width_m - 1.1)
@@ -194,8 +210,8 @@ class _Builder:
     def plot(self, side: int, start_m: float, length_m: float, front_m: float) -> None:
         """What lies behind the pavement: a building, a car park or a green, perhaps with a fence or hedge."""
         rng, u, middle = self.rng, self.rng.uniform, start_m + length_m / 2
-        kind = rng.choice(["building", "car park", "green"], p=[0.55, 0.2, 0.25])
-        depth = {"building": rng.exponential(2.0), "car park": rng.choice([6.5, 18.5, 24.0]), "green": u(8, 30)}[kind]
+        kind = rng.choice(["building", "car park", "green"], p=[0.54, 0.24, 0.22])
+        depth = {"building": rng.exponential(2.0), "car park": u(6.5, 32), "green": u(8, 30)}[kind]
         if depth > 2 and rng.random() < 0.55:
             edge = [
                 shapes.block(rng, length_m, 0.06, u(1.0, 2.4), clear=u(0.5, 0.9)),
@@ -204,9 +220,7 @@ class _Builder:
             ][rng.integers(3)]
             self.place(edge, self.path(middle, side * (front_m + 0.3), 0.0))
         if kind == "car park":
-            for row in (3.7, 15.0, 20.5):
-                if row < depth:
-                    self.parking_row(start_m, start_m + length_m - 2, side * (front_m + row), np.pi / 2, u(0.3, 0.95))
+            self.car_park(side, start_m, length_m, front_m, depth)
         elif kind == "green":
             for _ in range(rng.poisson(length_m * depth / 70)):
                 self.place(shapes.furniture(rng), self.path(middle + u(-0.5, 0.5) * length_m, side * (front_m + u(1, depth)), u(0, 3)))
@@ -223,14 +237,14 @@ class _Builder:
             yaw = rng.integers(2) * np.pi + rng.normal(0, 0.04) + np.pi / 2 * (kind == "across")
             if kind == "across" and self.terrain.crossing_at_m < 1e4:
                 along = self.terrain.crossing_at_m + rng.choice([-1, 1]) * (self.terrain.crossing_half_width_m + u(0, 3))
-            yaw, turn = (u(0, 7), u(-2, 2)) if kind == "wandering" else (yaw, rng.choice([0, 0, 0, 0, u(-1.6, 1.6)]))
+            yaw, bend = (u(0, 7), u(-2, 2)) if kind == "wandering" else (yaw, rng.choice([0, 0, 0, 0, u(-1.6, 1.6)]))
             speed = rng.normal(1.33, 0.22) if rng.random() < 0.96 else u(2, 3.3)
             travel = self.travel(speed, 0.15) * (kind != "standing")
-            lead = self.steered(along, side * (kerb_m + u(0.5, pavement_m)), yaw, travel, turn, u(1, 5))
+            lead = self.steered(along, side * (kerb_m + u(0.5, pavement_m)), yaw, travel, bend, u(1, 5))
             for k in range(rng.choice([1, 2, 3, 5], p=[0.55, 0.27, 0.11, 0.07])):
                 offset = np.array([rng.normal(0, 0.25) - 1.1 * (k // 3), [0, 0.72, -0.72][k % 3] * u(0.9, 1.4)])
-                cos, sin, path = np.cos(lead[0, 2]), np.sin(lead[0, 2]), lead.copy()
-                path[:, :2] += np.array([[cos, -sin], [sin, cos]]) @ offset
+                path = lead.copy()
+                path[:, :2] += turn(offset, lead[0, 2])
                 if kind == "standing":
                     path[:, 2] = u(0, 7)
                 else:

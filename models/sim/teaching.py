@@ -74,4 +74,4 @@ def lesson(seed: int) -> Lesson:
     if user_boxes:
         user_boxes = user_boxes[np.array([frame.is_key for frame in frames])[user_boxes.frame]]
     log = replace(drive.log, frames=tuple(frames))
-    return Lesson(log, detections, drive.truth, user_boxes, lambda body: drive.world.surface(body, 4000, seed))
+    return Lesson(log, detections, drive.truth, user_boxes, lambda body: drive.world.surface(body, 3200, seed))

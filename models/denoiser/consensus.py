@@ -1,0 +1,102 @@
+"""Makes one object of all the windows of a track: one class, one rigid size, and one place or smooth path."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float, Int
+from numpy import ndarray
+from scipy.special import expit, log_softmax, softmax
+
+from .. import taxonomy as tax
+from ..geometry import turn
+from ..propose.association import motions_of
+from ..propose.fitting import STILL_WITHIN_M, heading
+from ..propose.slots import Slots
+from ..propose.smoothing import blur, resting_place, smooth_path
+from ..table import Table
+
+_STILL_BELOW_MPS = 0.35
+_VELOCITY_STD_MPS = (0.5, 0.3, 0.5)  # of the network's velocities, by family
+
+
+@dataclass(frozen=True)
+class Opinions(Table):
+    """What one window says of one row, in that row's anchor axes. The columns are those of network.Prediction."""
+
+    row: Int[ndarray, " n"]
+    offset_m: Float[ndarray, "n 3"]
+    log_size: Float[ndarray, "n 3"]
+    axis: Float[ndarray, "n 2"]
+    front: Float[ndarray, "n 2"]
+    classes: Float[ndarray, "n classes"]
+    exists: Float[ndarray, " n"]
+    within_reach: Float[ndarray, " n"]
+    log_std: Float[ndarray, "n 5"]
+    velocity_mps: Float[ndarray, "n 2"]
+    attributes: Float[ndarray, "n attributes"]
+
+    def by_row(self) -> "Opinions":
+        """One opinion for each row. Surer windows count for more."""
+        weight = np.exp(-2 * self.log_std[:, :2].mean(1))
+
+        def mean(column: ndarray, weight: ndarray) -> ndarray:
+            sums = [np.bincount(self.row, part * weight) for part in column.reshape(len(self), -1).T]
+            return np.asarray(np.stack(sums, 1) / np.bincount(self.row, weight)[:, None]).reshape(-1, *column.shape[1:])
+
+        means = {name: mean(column, np.ones(len(self)) if name == "exists" else weight) for name, column in self.columns().items()}
+        return Opinions(**means | {"row": np.arange(self.row.max() + 1)})
+
+
+def _path(track: Slots, said: Opinions, family: int, times_s: Float[ndarray, " n"]) -> tuple[ndarray, ndarray, bool]:
+    exists, cos, sin = expit(said.exists) + 1e-4, np.cos(track.yaw_rad), np.sin(track.yaw_rad)
+    xy = track.centre_m[:, :2] + turn(said.offset_m[:, :2], track.yaw_rad)
+    along, across = np.exp(-2 * said.log_std[:, :2]).T * exists / exists.max()
+    information = np.stack([along * cos**2 + across * sin**2, (along - across) * cos * sin, along * sin**2 + across * cos**2], 1)
+    velocity, weight = track.velocity_mps + turn(said.velocity_mps, track.yaw_rad), np.sqrt(along * across)
+    measured = np.column_stack([velocity, exists / exists.max() / _VELOCITY_STD_MPS[family] ** 2])
+    path, smoothed = smooth_path(times_s, xy, information, 2 * motions_of(family)[1].acceleration, measured)
+    place = resting_place(xy, information)
+    strayed = np.sqrt(np.average(np.square(path - place).sum(1), weights=weight))
+    if strayed < STILL_WITHIN_M[family] and np.average(np.hypot(*velocity.T), weights=weight) < _STILL_BELOW_MPS:
+        return np.tile(place, (len(track), 1)), np.zeros_like(velocity), True
+    return path, smoothed, False
+
+
+def agree(track: Slots, said: Opinions, times_s: Float[ndarray, " n"]) -> Slots:
+    n, exists, std = len(track), expit(said.exists) + 1e-4, np.exp(said.log_std)
+    weight = exists / std[:, 3] ** 2
+    classes = softmax(np.average(log_softmax(said.classes, 1), axis=0, weights=weight))
+    category = int(classes.argmax())
+    family, size = tax.FAMILY[category], np.exp(np.average(np.log(track.size_m) + said.log_size.clip(-1.5, 1.5), axis=0, weights=weight))
+    path, velocity, still = _path(track, said, family, times_s)
+    width_s, trust = np.inf if still else 1.0, exists / (std[:, 4] ** 2 + 0.03**2)
+    axis = turn(said.axis, 2 * track.yaw_rad) * trust[:, None]
+    if still:
+        yaw = np.full(n, np.arctan2(*axis.sum(0)[::-1]) / 2)
+    else:
+        yaw = heading(times_s, axis / (30 if family == tax.VEHICLE else 100), velocity)
+    travelled = (turn(velocity, -yaw)[:, 0] * exists).sum()
+    faces = (turn(said.front, track.yaw_rad - yaw)[:, 0] * np.sqrt(trust * exists)).sum() / np.sqrt(trust / exists).mean()
+    yaw += np.pi * (faces + travelled < 0)
+    # The ground is known a little differently in each frame, so the height above it is what is smoothed.
+    floor, lift = track.centre_m[:, 2] - track.size_m[:, 2] / 2, exists / std[:, 2] ** 2
+    over_floor = blur(times_s, np.column_stack([(said.offset_m[:, 2] + track.size_m[:, 2] / 2) * lift, lift]), 0.3)
+    attributes = blur(times_s, log_softmax(said.attributes, 1) * exists[:, None], width_s / 3)
+    allowed = (tax.ATTRIBUTE_FAMILY == family) & ~(still & np.isin(np.arange(len(tax.ATTRIBUTES)), (tax.MOVING, tax.WALKING)))  # noqa: SIM300
+    # Of a still object, the frames that see it best speak for all.
+    sure = exists / std[:, :2].prod(1) if still else np.ones(n)
+    spread = blur(times_s, np.column_stack([said.within_reach, np.hypot(*std[:, :2].T), std[:, 4], np.ones(n)]) * sure[:, None], np.inf if still else 1e-3)
+    within, centre_std, yaw_std = (spread[:, :3] / spread[:, 3:]).T
+    return Slots(
+        track.track,
+        track.frame,
+        np.full(n, category),
+        np.where(allowed, attributes, -np.inf).argmax(1),
+        np.column_stack([path, floor + over_floor[:, 0] / over_floor[:, 1]]),
+        np.tile(size, (n, 1)),
+        yaw,
+        velocity,
+        expit(said.exists) * expit(within) * classes[category],
+        np.column_stack([centre_std, np.full(n, np.average(std[:, 3], weights=weight) * size.mean()), yaw_std]),
+        np.full(n, still),
+    )

@@ -1,0 +1,176 @@
+"""The denoiser's condition: what the sensors say about each slot, in that slot's own frame and in metres.
+
+Nothing here names a camera, a beam or a frame rate, so the same numbers come from any rig.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float, Int
+from numpy import ndarray
+from scipy.spatial import KDTree
+
+from .. import taxonomy as tax
+from ..geometry import turn
+from ..points import containment
+from ..propose.frustums import box_rays
+from ..propose.matching import Matches, match_views
+from ..propose.scans import Scan
+from ..propose.slots import Draft, Slots, family_of, groups
+from ..propose.smoothing import blur
+from ..propose.traffic import lanes_near
+from . import crops
+
+ROW_FEATURES = 138
+_CLASSES = np.eye(len(tax.CLASSES))
+_RASTER_FRAMES = 24  # empty space is sampled in about this many frames of a track
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Rows are those of the slots. Rows and tracks of many logs may stand in one."""
+
+    track: Int[ndarray, " rows"]
+    anchor: Float[ndarray, "rows 9"]  # centre, size, yaw, time, and whether the track is still
+    rows: Float[ndarray, "rows features"]
+    num_patches: Int[ndarray, " rows"]
+    patches: Float[ndarray, "patches patch features"]  # row after row
+    rasters: Float[ndarray, "tracks raster raster channels"]  # the points that the box gathers over the whole log
+    image: Float[ndarray, "rows places channels"]  # frozen image features; no places without an image encoder
+
+
+def _logit(score: Float[ndarray, " n"]) -> Float[ndarray, " n"]:
+    return np.where(score > 0, 0.4 * np.log((score + 0.003) / (1.003 - score)), -1.0)
+
+
+def _camera(slots: Slots, matches: Matches, scan: Scan) -> tuple[Float[ndarray, "n 15"], Float[ndarray, "n 3 4"]]:
+    """For slots of one frame: how each 2D box lies against its 3D box, and the projection into that 2D box."""
+    features, to_2d_box = np.zeros((len(slots), 15)), np.zeros((len(slots), 3, 4))
+    for rows in groups(matches.view):
+        if matches.view[rows[0]] < 0:
+            continue
+        view, own, match = scan.views[matches.view[rows[0]]], slots[rows], matches[rows]
+        centre = own.centre_m + np.pad(own.velocity_mps * view.delay_s, ((0, 0), (0, 1)))
+        towards, found = turn(view.eye_m - centre, -own.yaw_rad)[:, :2], (match.score > 0)[:, None]
+        reach = np.linalg.norm(towards, axis=1, keepdims=True) + 1e-3
+        detected, projected = box_rays(view, match.detected_px), box_rays(view, match.projected_px)
+        miss = np.sin(detected - projected) * reach / np.sqrt(own.size_m[:, [1, 1, 1, 2, 2]])
+        extent = match.detected_px[:, 2:] - match.detected_px[:, :2] + 1
+        cut = np.abs(match.detected_px / ([view.image.width, view.image.height] * 2) - [0, 0, 1, 1]) < 0.006
+        ratio = np.log(extent / (match.projected_px[:, 2:] - match.projected_px[:, :2] + 1))
+        height = np.log(30 * extent[:, 1:] / view.image.width)
+        features[rows] = np.hstack([np.ones_like(reach), towards / reach, 3 * np.tanh(miss), cut, 2 * ratio, height])
+        scene_from_box = np.tile(np.eye(4), (len(rows), 1, 1))
+        scene_from_box[:, :3, :3] = turn(np.eye(3), own.yaw_rad[:, None]).transpose(0, 2, 1)
+        scene_from_box[:, :3, 3] = centre
+        to_pixels = view.image.intrinsics @ view.camera_from_scene[:3] @ scene_from_box
+        middle = (match.detected_px[:, :2] + match.detected_px[:, 2:]) / 2
+        to_pixels[:, :2] = (to_pixels[:, :2] - middle[..., None] * to_pixels[:, 2:]) / extent[..., None] * 2
+        to_2d_box[rows] = to_pixels * found[..., None]
+    return features, to_2d_box
+
+
+def _history(slots: Slots, matches: Matches, given_score: Float[ndarray, " n"], times_s: Float[ndarray, " n"]) -> Float[ndarray, "n 19"]:
+    """How the detectors treated the track: around each frame, and over the whole log."""
+    found, in_view, score = matches.score > 0, matches.view >= 0, matches.score
+    each = np.column_stack([in_view, found, score**4, score * matches.iou, matches.kin, given_score, _CLASSES[matches.category] * score[:, None]])
+    features = np.zeros((len(slots), 19))
+    for rows in groups(slots.track):
+        times, total, nearby = times_s[rows], each[rows].sum(0), blur(times_s[rows], each[rows, :4], 1.2)
+        looked = times[in_view[rows]]
+        period_s = min(float(np.median(np.diff(looked))), 0.5) if len(looked) > 1 else 0.5
+        whole = [*np.log1p(total[:3] * period_s * 2) / 2, *(2 * total[1:5] / (total[0] + 0.5)), total[5] / len(rows)]
+        features[rows, :15] = *whole, *(2 * total[6:] / (total[6:].sum() + 0.3)), _logit(score[rows]).max()
+        features[rows, 15:18] = 2 * nearby[:, 1:] / (nearby[:, :1] + 0.3)
+        features[rows, 18] = np.log1p(np.minimum(times - times[0], times[-1] - times))
+    return features
+
+
+def _given(slots: Slots, given: Slots) -> Float[ndarray, "n 18"]:
+    """The user's box that lies on each slot."""
+    features, given = np.zeros((len(slots), 18)), given[given.category < len(tax.CLASSES)]
+    if not len(given):
+        return features
+
+    def keys(boxes: Slots) -> ndarray:
+        return np.column_stack([boxes.centre_m[:, :2], boxes.frame * 100.0, (family_of(boxes.category) == tax.VEHICLE) * 100.0])
+
+    apart, nearest = (np.reshape(a, (len(slots), -1)) for a in KDTree(keys(given)).query(keys(slots), min(3, len(given))))
+    gate = 0.7 + 0.35 * slots.size_m[:, :1]
+    best = np.arange(len(slots)), (given.score[nearest] * (1 - apart / gate) * (apart < gate)).argmax(1)
+    theirs = given[nearest[best]]
+    offset, yaw = turn(theirs.centre_m - slots.centre_m, -slots.yaw_rad) / np.sqrt(slots.size_m[:, 1:2]), theirs.yaw_rad - slots.yaw_rad
+    angles = np.cos(yaw), np.sin(yaw), np.cos(2 * yaw), np.sin(2 * yaw)
+    features[:] = np.column_stack([theirs.score * 2, 3 * offset, *angles, 4 * np.log(theirs.size_m / slots.size_m), _CLASSES[theirs.category], np.zeros(len(slots))])
+    features *= apart[best][:, None] < gate
+    features[:, -1] = np.isin(slots.frame, given.frame)
+    return features
+
+
+def _context(slots: Slots, scans: list[Scan]) -> Float[ndarray, "n 12"]:
+    """How the nearest lanes run, and how the parked vehicles nearby are turned."""
+    parts = []
+    for lane in lanes_near(slots, scans):
+        closeness = np.exp(-np.abs(lane[:, 2:]) / 5)
+        direction = turn(lane[:, :2], -slots.yaw_rad)
+        parts += [direction, direction[:, :1] * closeness * 2, direction[:, :1] * np.tanh(lane[:, 2:] / 8), closeness]
+    parked = np.flatnonzero(slots.still & (family_of(slots.category) == tax.VEHICLE) & (slots.score > 0.4))
+    axis, keys = np.zeros((len(slots), 2)), np.column_stack([slots.centre_m[:, :2], slots.frame * 100.0])
+    if len(parked):
+        apart, nearest = (np.reshape(a, (len(slots), -1)) for a in KDTree(keys[parked]).query(keys, min(5, len(parked))))
+        angle = 2 * (slots.yaw_rad[parked[nearest]] - slots.yaw_rad[:, None])
+        weight = np.exp(-apart / 5) * (parked[nearest] != np.arange(len(slots))[:, None])
+        axis = np.stack([(weight * np.cos(angle)).sum(1), (weight * np.sin(angle)).sum(1)], 1)
+    return np.hstack([*parts, axis])
+
+
+def gather_evidence(draft: Draft, slots: Slots) -> tuple[Evidence, Matches]:
+    """For slots of the model's own classes, with tracks numbered from zero."""
+    n, matches, times_s = len(slots), match_views(slots, draft.scans), draft.times_s[slots.frame]
+    boxes = np.column_stack([slots.centre_m, slots.size_m, slots.yaw_rad, slots.velocity_mps])
+    patches = np.empty((n, crops.MOST_PATCHES, crops.PATCH, crops.POINT_FEATURES), np.float32)
+    lengths = np.bincount(slots.track)
+    rasters, probed = np.zeros((len(lengths), crops.RASTER, crops.RASTER, crops.RASTER_CHANNELS), np.float32), np.zeros(len(lengths))
+    counts, probes = np.zeros((n, 4), int), np.zeros((n, *crops.PROBES, 2), np.float32)
+    camera, lidar = np.zeros((n, 15)), np.zeros((n, 5))
+    for rows in groups(slots.frame):
+        present, scan = slots[rows], draft.scans[slots.frame[rows[0]]]
+        camera[rows], to_2d_box = _camera(present, matches[rows], scan)
+        towards = turn(scan.eye_m - present.centre_m, -present.yaw_rad)
+        reach = np.hypot(*towards[:, :2].T) + 1e-3
+        lidar[rows] = np.column_stack([towards[:, :2] / reach[:, None], np.log(reach / 20), towards[:, 2] / 2, np.full(len(rows), scan.has_lidar)])
+        claims = containment(scan.points[:, :3], present.centre_m, present.size_m, present.yaw_rad).claims
+        for row, projection in zip(rows, to_2d_box, strict=True):
+            box, track = boxes[row], slots.track[row]
+            counts[row, :3] = crops.crop(scan.points, claims, box, projection, patches[row], rasters[track])
+            counts[row, 3] = crops.probe(scan.ranges, scan.eye_m, box, 0.7 * box[3] + 0.1, 0.5 * box[4] + 0.1, probes[row])
+            if slots.frame[row] % (lengths[track] // _RASTER_FRAMES + 1) == 0:
+                radius = crops.crop_radius(box[3])
+                crops.probe(scan.ranges, scan.eye_m, box, radius, radius, rasters[track, ..., 3:])
+                probed[track] += 1
+    rasters[..., :3] = 0.4 * np.log1p(rasters[..., :3] * 30 / np.maximum(lengths, 8)[:, None, None, None])
+    rasters[..., 3:] = np.sqrt(rasters[..., 3:] / np.maximum(probed, 1)[:, None, None, None])
+    given, found = _given(slots, draft.given), (matches.score > 0)[:, None]
+    rows = np.column_stack(
+        [
+            np.log(slots.size_m / [2.5, 1.3, 1.8]) * [1, 1, 3],
+            _CLASSES[slots.category],
+            slots.still,
+            np.arcsinh(turn(slots.velocity_mps, -slots.yaw_rad)),
+            lidar,
+            0.4 * np.log1p(counts[:, 1:]),
+            camera,
+            found,
+            _logit(matches.score),
+            _CLASSES[matches.category] * found,
+            2 * np.column_stack([matches.iou, matches.best_iou, matches.kin, matches.hidden]),
+            _history(slots, matches, given[:, 0], times_s),
+            given,
+            _context(slots, draft.scans),
+            probes.reshape(n, -1),
+        ]
+    )
+    anchor = np.column_stack([boxes[:, :7], times_s, slots.still]).astype(np.float32)
+    patches = patches[np.arange(crops.MOST_PATCHES) < counts[:, :1]]
+    small = [array.astype(np.float16) for array in (rows.clip(-8, 8), patches, rasters, np.zeros((n, 0, 0)))]
+    return Evidence(slots.track, anchor, small[0], counts[:, 0], *small[1:]), matches

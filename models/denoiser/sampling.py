@@ -1,0 +1,120 @@
+"""Denoises a whole log in a few steps. After each, the slots move to their new estimate and gather evidence afresh."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from numpy import ndarray
+
+from .. import taxonomy as tax
+from ..geometry import turn
+from ..propose.slots import Draft, Slots, Surface, groups
+from ..propose.upkeep import extend, merge
+from .anchors import ground_anchors
+from .autoencoders import SHAPE_TOKENS
+from .checkpoint import load_network, weights_id, weights_path
+from .consensus import Opinions, agree
+from .evidence import Evidence, gather_evidence
+from .flow import add_noise, sampling_levels
+from .network import Latents
+from .windows import Packer, cut_windows
+
+STEPS = 3
+_BATCH = {"cpu": 64, "cuda": 1024}
+_LEAST_SCORE = 0.03
+_SOLID = 0.5  # the opacity from which a completed Gaussian is kept
+
+
+class Denoiser:
+    def __init__(self, mode: Literal["joint", "boxes-only"], device: torch.device, weights: Path | None = None, steps: int = STEPS) -> None:
+        path = weights_path(mode, weights)
+        self.network, self.device, self.steps = load_network(path, device), device, steps
+        if self.network.architecture.joint != (mode == "joint"):
+            raise ValueError(f"{path} was not trained for the denoiser mode {mode!r}")
+        self.model_id, self.image_encoder = weights_id(mode, weights), None
+        if self.network.architecture.image_encoder:
+            from .image_features import ImageEncoder  # transformers takes seconds to import
+
+            self.image_encoder = ImageEncoder(self.network.architecture.image_encoder, device)
+
+    def __call__(self, draft: Draft) -> Draft:
+        foreign = list(draft.slots[draft.slots.category >= len(tax.CLASSES)].tracks())
+        slots, surfaces = starting_slots(draft), {}
+        for slots, surfaces in self.trajectory(draft, slots):  # noqa: B007, B020
+            pass
+        slots = Slots.join([*slots.tracks(), *foreign], slots)
+        return replace(draft, slots=slots, surfaces=surfaces)
+
+    def trajectory(self, draft: Draft, slots: Slots) -> Iterator[tuple[Slots, dict[int, Surface]]]:
+        """The slots after each step, and after the last one the objects' surfaces too."""
+        generator, times_s, images = torch.Generator().manual_seed(0), draft.times_s, dict[str, torch.Tensor]()
+        shapes = torch.zeros(len(slots), SHAPE_TOKENS, self.network.architecture.shape_latent)  # each row's track's
+        for step, sigma in enumerate(sampling_levels(self.steps)):
+            if not len(slots):
+                return
+            evidence, matches = gather_evidence(draft, slots)
+            if self.image_encoder:
+                evidence = replace(evidence, image=self.image_encoder(draft, slots, matches, images))
+            said, shapes, opacity = self._consult(evidence, slots, shapes, sigma, step, generator)
+            tracks = [agree(slots[rows], said[rows], times_s[slots.frame[rows]]) for rows in groups(slots.track)]
+            if step == self.steps - 1:
+                yield Slots.join(tracks, slots), self._surfaces(evidence, slots, shapes, opacity)
+                return
+            # While tracks are trimmed and joined, `std` carries the number of the track that each row came from.
+            tracks = [replace(track, std=np.tile(track.track[:, None], 3)) for track in tracks]
+            slots = Slots.join([_trim(extend(track, draft.scans, times_s)) for track in tracks if track.score.max() > _LEAST_SCORE], slots)
+            slots = merge(slots, draft.scans, times_s)
+            shapes = shapes[slots.std[:, 0].astype(int)]
+            yield slots, {}
+
+    @torch.inference_mode()
+    def _consult(
+        self, evidence: Evidence, slots: Slots, shapes: torch.Tensor, sigma: float, step: int, generator: torch.Generator
+    ) -> tuple[Opinions, Float[torch.Tensor, "tracks tokens latent"], Float[ndarray, "patches patch"]]:
+        """Run the network over all windows. The estimate so far is each anchor itself, with its track's shape."""
+        packer, parts, tracks = Packer(evidence), [], len(evidence.rasters)
+        shape_sums, shape_weights, opacity = torch.zeros(tracks, *shapes.shape[1:]), torch.zeros(tracks), np.zeros(evidence.patches.shape[:2])
+        for windows in packer.batches(cut_windows(evidence, 3 * step), _BATCH.get(self.device.type, 256)):
+            batch, valid = packer.pack(windows).to(self.device), windows >= 0
+            category = torch.from_numpy(slots.category[windows]).to(self.device)
+            boxes = self.network.box_autoencoder.encode(batch.pose.new_zeros(*windows.shape, 7), category, batch.valid)
+            sigmas = torch.full((len(windows),), sigma, device=self.device)
+            out = self.network(batch, add_noise(Latents(boxes, shapes[windows[:, 0]].to(self.device)), sigmas, generator), sigmas)
+            columns = out.offset_m, *out.boxes[1:], out.exists, out.within_reach, out.log_std, out.velocity_mps, out.attributes
+            parts.append(Opinions(windows[valid], *(column.cpu().numpy()[valid].astype(float) for column in columns)))
+            weight = ((out.exists.sigmoid() / out.log_std[..., 3].exp() ** 2) * batch.valid).sum(1).cpu() + 1e-6
+            track = torch.from_numpy(evidence.track[windows[:, 0]])
+            shape_sums.index_add_(0, track, out.clean.shape.cpu() * weight[:, None, None])
+            shape_weights.index_add_(0, track, weight)
+            patch = packer.patch_rows(windows)[0]
+            opacity[patch[patch >= 0]] = out.opacity.sigmoid().cpu().numpy()[patch >= 0]
+        return Opinions.concatenate(parts).by_row(), shape_sums / shape_weights[:, None, None], opacity
+
+    @torch.inference_mode()
+    def _surfaces(self, evidence: Evidence, anchors: Slots, shapes: torch.Tensor, opacity: Float[ndarray, "patches patch"]) -> dict[int, Surface]:
+        if not self.network.architecture.joint:
+            return {}
+        completed = self.network.shape_autoencoder.gaussians(shapes.to(self.device)).cpu().numpy()
+        surfaces = {track: Surface(gaussians[gaussians[:, 3] > _SOLID], {}) for track, gaussians in enumerate(completed)}
+        owner = np.repeat(np.arange(len(anchors)), evidence.num_patches)
+        places = turn(evidence.patches[..., :3].astype(float), anchors.yaw_rad[owner, None]) + anchors.centre_m[owner, None]
+        judged = np.concatenate([places, opacity[..., None]], -1)
+        for patches in groups(owner):
+            row = owner[patches[0]]
+            surfaces[anchors.track[row]].judged[anchors.frame[row]] = judged[patches].reshape(-1, 4)
+        return surfaces
+
+
+def starting_slots(draft: Draft) -> Slots:
+    """The proposals of the classes that the model knows, and the ground anchors."""
+    known = draft.slots[draft.slots.category < len(tax.CLASSES)]
+    return Slots.join([*known.tracks(), *ground_anchors(draft)], known)
+
+
+def _trim(track: Slots) -> Slots:
+    likely = np.flatnonzero(track.score > _LEAST_SCORE)
+    return track[likely[0] : likely[-1] + 1]
