@@ -47,15 +47,14 @@ def published_id(settings: Settings, log_id: str) -> str:
 
 
 def code_digest() -> str:
-    """Of the code that decides labels, so that a checkout which changed under one release number is noticed."""
-    paths = [path for folder in ("models", "pipelines/stages") for path in sorted((PACKAGE / folder).rglob("*.py"))]
+    """Of the code and shipped weights that decide labels, for a checkout may change under one release number."""
+    folders = (PACKAGE / folder for folder in ("models", "storage", "pipelines/stages"))
+    paths = sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".safetensors"))
     return digest([path.read_bytes() for path in paths if path.parent.name != "sim"])[:16]
 
 
 def _denoiser_id(settings: Settings) -> str:
-    if settings.denoiser.mode == "off":
-        return "off"
-    from ..models.denoiser import weights_id  # imports torch
+    from ..models.denoiser import weights_id  # imports torch, which an unusable request need not wait for
 
     weights = settings.denoiser.weights
     with reading(weights or "the shipped weights"):

@@ -30,10 +30,13 @@ META = {"use_camera": True, "use_lidar": True, "use_radar": False, "use_map": Fa
 
 
 def submission(comparisons: Sequence[Comparison], task: str) -> dict[str, Any]:
-    """Accepted and review boxes alike, for the metrics sweep the threshold. Empty frames are listed too."""
+    """Accepted and review boxes alike, for the metrics sweep the threshold. Empty frames are listed too.
+
+    Boxes without points are left out: the devkit drops such true boxes, and would count ours on them as false.
+    """
     config, results = CONFIGS[task], {}
     for each in comparisons:
-        known = each.labels[np.isin(each.labels.category, list(config.class_names))]
+        known = each.labels[np.isin(each.labels.category, list(config.class_names)) & (each.labels.num_points != 0)]
         for index, frame in enumerate(each.log.frames):
             boxes = known[known.frame == index]
             boxes = boxes[np.argsort(-boxes.score, kind="stable")[: config.max_boxes_per_sample]]

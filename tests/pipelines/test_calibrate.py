@@ -87,7 +87,7 @@ def test_a_calibration_from_annotations_fits_only_its_own_denoiser(archive, labe
     options = ["--truth", str(archive), "--frames", "8", "--precision", "0.5", "--to", str(file)]
     assert main(["calibrate", str(labelled), *options]) == 0
     content = json.loads(file.read_text())
-    assert (content["audited_frames"], content["denoiser"]) == (8, "off")
+    assert (content["audited_frames"], content["denoiser"]) == (8, Output(labelled).current()[0].models.denoiser)
     file.write_text(json.dumps(content | {"denoiser": "another"}))
     with pytest.raises(BadInput, match="fitted to the denoiser another"):
         label(archive, tmp_path / "out", settings={"filter": {"calibration": str(file)}})

@@ -29,7 +29,9 @@ def truth(drives):
     return drives[0].truth[drives[0].truth.num_points > 0]
 
 
-def test_the_truth_itself_scores_perfectly(evaluate_boxes, truth):
+def test_the_truth_itself_scores_perfectly(evaluate_boxes, drives):
+    truth = drives[0].truth
+    assert (truth.num_points[truth.category == "car"] == 0).any()
     report = evaluate_boxes(truth[truth.category == "car"], tracking=True)
     assert report["detection"]["mean_dist_aps"]["car"] == pytest.approx(1)
     errors = report["detection"]["label_tp_errors"]["car"]

@@ -70,6 +70,7 @@ def assert_same_labels():
         """Another number of threads may change the last bits, and with them the version's id."""
         assert len(ours) == len(theirs) > 0
         for row, other in zip(ours, theirs, strict=True):
-            assert row | {"version_id": ""} == pytest.approx(other | {"version_id": ""}, rel=0, abs=2e-3)
+            near = {name: pytest.approx(value, abs=2e-3) for name, value in other.items() if isinstance(value, float)}
+            assert row == other | near | {"version_id": row["version_id"]}
 
     return assert_same_labels
