@@ -1,5 +1,6 @@
 """The command line. Nothing heavy is imported before a command is chosen."""
 
+import io
 import signal
 import sys
 from argparse import ArgumentParser, ArgumentTypeError
@@ -118,6 +119,8 @@ def build_parser() -> ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a log's name must not end a run in an ASCII locale
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that actors and scratch files are cleared up
     try:
         return int(args.run(args))

@@ -86,12 +86,13 @@ def _cell(value: float | None) -> str:
 
 
 def _print_table(first: str, rows: Mapping[str, Mapping[str, float | None]]) -> None:
-    table = Table(first, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    table.add_column(first, overflow="fold")
     for heading in next(iter(rows.values())):
         table.add_column(heading, justify="right")
     for name, row in rows.items():
         table.add_row(name, *map(_cell, row.values()))
-    _console().print(table)
+    _console().print("", table)
 
 
 def print_evaluation(report: Mapping[str, Any]) -> None:

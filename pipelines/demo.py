@@ -46,4 +46,4 @@ def result_picture(out: str, log_id: str) -> bytes:
     here = each.labels.frame == index
     truth = each.truth[np.logical_and(each.truth.frame == index, each.truth.num_points != 0)]
     title = f"{log_id}, frame {index}: model-labelled boxes"
-    return frame_picture(each.log, each.log.frames[index], each.labels[here], title, each.accepted[here], truth)
+    return frame_picture(each.log, each.log.frames[index], each.labels[here], each.accepted[here], truth, title)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from itertools import dropwhile
 
 from .errors import reading
 from .records import Document, Part
@@ -9,7 +10,11 @@ from .store import Store
 
 SHEET, DRAW = "sheet.csv", "draw.json"
 MAX_SHEET_BYTES = 16 << 20
-VERDICTS = dict.fromkeys(("yes", "y", "true", "1"), True) | dict.fromkeys(("no", "n", "false", "0"), False)
+VERDICTS: dict[str, bool | None] = {
+    **dict.fromkeys(("yes", "y", "true", "1"), True),
+    **dict.fromkeys(("no", "n", "false", "0"), False),
+    "hidden": None,  # no sensor shows the place, so the box counts neither way
+}
 
 
 class DrawnBox(Part):
@@ -44,25 +49,24 @@ def write_audit(folder: Store, draw: Draw) -> None:
     folder.write(SHEET, text.getvalue().encode())
 
 
-def read_verdicts(data: bytes) -> dict[str, bool]:
+def read_verdicts(data: bytes) -> dict[str, bool | None]:
     """The filled rows. Only two columns are read, so it does not matter how a spreadsheet spelt the numbers."""
-    text = data.decode("utf-8-sig")
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    lines = list(dropwhile(lambda line: "right" not in line, data.decode("utf-8-sig").lower().splitlines())) or [""]
     try:
-        lines = [[cell.strip().lower() for cell in row] for row in csv.reader(text.splitlines(), delimiter=delimiter)]
+        cut = csv.reader(lines, delimiter=max(",;\t", key=lines[0].count))
+        header, *rows = ([cell.strip() for cell in row] for row in cut)
     except csv.Error as error:
         raise ValueError(error) from error
-    header, *rows = [row for row in lines if any(row)] or [[]]
     if header.count("box") != 1 or header.count("right") != 1:
-        raise ValueError("its first row must name the columns box and right")
-    verdicts: dict[str, bool] = {}
+        raise ValueError("needs one column called box and one called right")
+    verdicts: dict[str, bool | None] = {}
     for row in rows:
         cells = dict(zip(header, row, strict=False))
         name, verdict = cells.get("box", ""), cells.get("right", "")
         if verdict and verdict not in VERDICTS:
-            raise ValueError(f"box {name}: right must be yes or no, not {verdict!r}")
+            raise ValueError(f"box {name!r}: right must be yes, no or hidden, not {verdict!r}")
         if verdict and verdicts.setdefault(name, VERDICTS[verdict]) != VERDICTS[verdict]:
-            raise ValueError(f"box {name} is both right and wrong")
+            raise ValueError(f"box {name!r} has two different verdicts")
     return verdicts
 
 
@@ -77,5 +81,5 @@ def read_audit(folder: Store) -> tuple[Draw, list[list[tuple[DrawnBox, bool]]]]:
         for frame in (frame for frame in draw.frames if frame.boxes.keys() & verdicts.keys()):
             if open_boxes := [name for name in frame.boxes if name not in verdicts]:
                 raise ValueError(f"{', '.join(open_boxes)}: no verdict, though others of {frame.picture} have one")
-            audited.append([(box, verdicts[name]) for name, box in frame.boxes.items()])
+            audited.append([(box, right) for name, box in frame.boxes.items() if (right := verdicts[name]) is not None])
     return draw, audited

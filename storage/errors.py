@@ -25,5 +25,7 @@ def reading(name: object) -> Iterator[None]:
         raise BadInput(f"{name}: {error} is missing") from error
     except RecursionError as error:
         raise BadInput(f"{name}: nested too deeply") from error
-    except (ValueError, TypeError, IndexError, AttributeError, OverflowError) as error:
+    except (TypeError, AttributeError) as error:
+        raise BadInput(f"{name}: a value is null or of the wrong type ({error})") from error
+    except (ValueError, IndexError, OverflowError) as error:
         raise BadInput(f"{name}: {error}") from error

@@ -1,6 +1,7 @@
 """A team's own 3D detections: a nuScenes submission, or Parquet with the columns of our labels."""
 
 import json
+import unicodedata
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,9 @@ class ProposalFile:
                 raise ValueError("scores must lie between 0 and 1")
             if (boxes.size_m <= 0).any():
                 raise ValueError("a box has a size that is not positive")
-        names = [name.strip() for name in boxes.category.tolist()]
+            names = [unicodedata.normalize("NFC", name.strip()) for name in boxes.category.tolist()]
+            if not all(name and name.isprintable() for name in names):
+                raise ValueError("a class name is empty or has control characters")
         return replace(boxes, category=np.array([n.lower() if n.lower() in CLASSES else n for n in names], str))
 
     def _from_results(self, log: DriveLog) -> Boxes:

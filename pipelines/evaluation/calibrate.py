@@ -16,7 +16,7 @@ from ...storage.records import CalibrationFile, Version
 from ...storage.sources import Sampling, Source, open_source
 from ...storage.store import Store, split_address
 from ...storage.tables import frames_at
-from ..picture import frame_picture
+from .closeups import closeups
 from .compare import compare, judge, published_boxes, ranges_m
 
 
@@ -72,13 +72,13 @@ def draw_frames(
                 raise BadInput(f"{version.log_id}: the source no longer has every frame that was labelled")
             frame, own, name = log.frames[index], boxes[boxes.frame == index], f"frame{next(numbers):03}"
             own = own[np.argsort(np.arctan2(own.centre_m[:, 1], own.centre_m[:, 0]))]  # an order that hides the score
-            to.write(f"{name}.png", frame_picture(log, frame, own, f"{name}: {version.log_id}", numbered=True))
             drawn = {
                 f"{name}-{i + 1}": DrawnBox(
                     track_uuid=uuids[own.track[i]], category=own.category[i], centre_m=own.centre_m[i], raw_score=raw
                 )
                 for i, raw in enumerate(version.calibration.raw(own.score))
             }
+            to.write(f"{name}.png", closeups(log, frame, own, list(drawn)))
             place = version.model_dump(include={"log_id", "version_id"})
             frames.append(
                 DrawnFrame(

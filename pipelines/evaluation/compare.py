@@ -76,7 +76,7 @@ def compare(output: Output, versions: Sequence[Version], truth_address: str | No
             raise BadInput(f"{address}: annotations are read from nuScenes tables only; name such with --truth")
         log = source.read(version.origin.log_id)
         tables = source.scene(log.log_id)[0]
-        truth, racks = source.truth(log), read_truth(tables, log, rack_name)
+        truth, racks = read_truth(tables, log, with_radar=True), read_truth(tables, log, rack_name)
         comparisons.append(Comparison(version, tables, log, *published_boxes(output, version, log), truth, racks))
     return comparisons
 

@@ -48,6 +48,8 @@ def read_times(store: Store, key: str, frames: int) -> list[int | None]:
     with reading(store.url(key)):
         lines = _lines(store, key)
         stamps = [line for line in lines if line]
+        if len(lines) < frames:
+            raise ValueError(f"has {len(lines)} lines for {frames} frames")
         if len(stamps) == frames or stamps == lines[: len(stamps)]:
             lines = stamps
         elif len(stamps) > frames or any(lines[frames:]):

@@ -34,7 +34,9 @@ def rack_name(category: str) -> str | None:
     return category if category == "static_object.bicycle_rack" else None
 
 
-def read_truth(tables: Tables, log: DriveLog, name_of: Callable[[str], str | None] = detection_name) -> Boxes:
+def read_truth(
+    tables: Tables, log: DriveLog, name_of: Callable[[str], str | None] = detection_name, with_radar: bool = False
+) -> Boxes:
     """Boxes of the categories that `name_of` has a name for. Tracks are numbered in order of appearance."""
     if not tables.annotations:
         raise BadInput(f"{tables.name('sample_annotation')}: holds no annotations")
@@ -57,5 +59,7 @@ def read_truth(tables: Tables, log: DriveLog, name_of: Callable[[str], str | Non
             categories,
             track=np.array([tracks.setdefault(row["instance_token"], len(tracks)) for row in rows], np.int64),
             attribute=np.array(attributes, str),
-            num_points=np.array([row["num_lidar_pts"] for row in rows], np.int64),
+            num_points=np.array(
+                [row["num_lidar_pts"] + (row["num_radar_pts"] if with_radar else 0) for row in rows], np.int64
+            ),
         )

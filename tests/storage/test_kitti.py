@@ -93,6 +93,12 @@ def test_a_blank_stamp_is_a_dropped_sweep_and_the_camera_times_that_frame(kitti)
     assert frames[2].sweeps[0].path.endswith("0000000002.bin")
 
 
+def test_a_truncated_list_of_stamps_is_not_taken_for_a_rig_without_lidar(kitti):
+    (kitti / DRIVE / "velodyne_points/timestamps.txt").write_text("")
+    with pytest.raises(BadInput, match=r"velodyne_points/timestamps\.txt: has 0 lines for 4 frames"):
+        open_source(kitti).read(DRIVE)
+
+
 def test_a_rig_without_lidar_is_skipped(kitti, label, tiny_detector, tmp_path):
     shutil.rmtree(kitti / DRIVE / "velodyne_points")
     (outcome,) = label(kitti, tmp_path / "out", settings={"detector": {"model": str(tiny_detector)}}).values()
