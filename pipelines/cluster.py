@@ -3,8 +3,10 @@
 import logging
 import os
 import secrets
+import signal
 import site
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -45,6 +47,7 @@ def ray_session(address: str | None = None) -> Iterator[None]:
     with environment(switches), TemporaryDirectory(prefix="splatlabel-") as home:
         import ray
 
+        on_terminate = signal.getsignal(signal.SIGTERM)
         try:
             if address:
                 try:
@@ -53,6 +56,8 @@ def ray_session(address: str | None = None) -> Iterator[None]:
                     raise BadInput(f"{address}: could not join a Ray cluster: {error}") from error
             else:
                 _start_local(Path(home))
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_terminate)  # Ray's own handler aborts without clearing up
             yield
         finally:
             ray.shutdown()
@@ -62,9 +67,10 @@ def _start_local(home: Path) -> None:
     import ray
 
     # Ray asks the metadata addresses of three clouds where it runs, unless this file is in its home. Workers get the
-    # real home back, for the model cache and AWS credentials.
+    # real home back, for the model cache and AWS credentials. Their scratch files go with this one, even if
+    # they are killed.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    workers = {"env_vars": {"HOME": str(Path.home())}}
+    workers = {"env_vars": {"HOME": str(Path.home()), "TMPDIR": str(home)}}
     with environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
         ray.init(
             "local",

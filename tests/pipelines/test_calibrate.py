@@ -41,8 +41,8 @@ def test_too_little_evidence_is_refused():
 
 
 def test_a_sheet_reads_the_same_from_any_spreadsheet(mutations):
-    saved = b'\xef\xbb\xbf\r\n"Right";Box;forward_m\r\nYES;frame001-1;1,5\r\n;;\r\n 0 ;frame001-2\r\n;frame002-1;2\r\nHidden;x\r\n'
-    assert read_verdicts(saved) == {"frame001-1": True, "frame001-2": False, "x": None}
+    saved = b'\xef\xbb\xbf\r\n"Right";Box;m\r\nYES;a-1;1,5\r\n;;\r\n 0 ;a-2\r\n;b-1;2\r\nHidden;x\r\n'
+    assert read_verdicts(saved) == {"a-1": True, "a-2": False, "x": None}
     for damaged in mutations(saved):
         try:
             assert set(read_verdicts(damaged).values()) <= {True, False, None}

@@ -50,5 +50,5 @@ def test_a_wheel_from_a_git_url_runs_the_demo_beside_foreign_packages(tmp_path):
     text = call(environment / "bin/splatlabel", "demo", cwd=work)
     report = json.loads((work / "splatlabel-demo/evaluation/metrics.json").read_text())
     assert "2D boxes are simulated" in text
-    assert report["detection"]["mean_dist_aps"]["car"] > 0.6
+    assert min(report["all"]["precision"], report["all"]["recall"]) > 0.5
     assert PIL.Image.open(work / "splatlabel-demo/result.png").width > 1000
