@@ -17,7 +17,8 @@ from .picture import frame_picture
 
 DETECTIONS = "detections.json"
 DEMO_MARK = "about-this-demo.txt"
-DEMO_SEED, DEMO_FRAMES = 7, 16
+DEMO_SEED = 2_000_000  # far from the seeds of the drives that the shipped weights were trained on
+DEMO_FRAMES = 16
 
 
 def save_drives(drives: Iterable[SimulatedDrive], address: str | Path) -> str:

@@ -50,5 +50,6 @@ def test_a_wheel_from_a_git_url_runs_the_demo_beside_foreign_packages(tmp_path):
     text = call(environment / "bin/splatlabel", "demo", cwd=work)
     report = json.loads((work / "splatlabel-demo/evaluation/metrics.json").read_text())
     assert "2D boxes are simulated" in text
-    assert min(report["all"]["precision"], report["all"]["recall"]) > 0.5
+    assert report["all"]["precision"] > 0.7
+    assert report["all"]["recall"] > 0.3
     assert PIL.Image.open(work / "splatlabel-demo/result.png").width > 1000
