@@ -30,7 +30,9 @@ def _boxes(draft: Draft, slots: Slots) -> Boxes:
     for rows in groups(slots.frame):
         index = slots.frame[rows[0]]
         if draft.log.frames[index].sweeps:
-            points, _ = frame_points(draft.log, draft.log.frames[index], ego_from_scene[index] @ draft.scans[index].scene_from_world)
+            points, _ = frame_points(
+                draft.log, draft.log.frames[index], ego_from_scene[index] @ draft.scans[index].scene_from_world
+            )
             num_points[rows] = count_inside(points, centre[rows], slots.size_m[rows], yaw[rows])
     return Boxes(
         frame=slots.frame,

@@ -11,7 +11,6 @@ from numpy import ndarray
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torch.utils._pytree import tree_map_only
-from transformers import AutoImageProcessor, AutoModelForObjectDetection
 
 from .precision import fast_dtype
 from .scene import Detections
@@ -28,7 +27,9 @@ def _fold_norms(network: nn.Module) -> None:
         for (_, conv), (name, norm) in pairwise(list(parent.named_children())):
             if isinstance(conv, nn.Conv2d) and type(norm).__name__.endswith("FrozenBatchNorm2d"):
                 mean, variance, weight, bias = map(norm.get_buffer, ("running_mean", "running_var", "weight", "bias"))
-                conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, mean, variance, 1e-5, weight, bias)
+                conv.weight, conv.bias = fuse_conv_bn_weights(
+                    conv.weight, conv.bias, mean, variance, 1e-5, weight, bias
+                )
                 setattr(parent, name, nn.Identity())
 
 
@@ -46,6 +47,8 @@ def _run_in(module: nn.Module, dtype: torch.dtype) -> None:
 class Detector:
     def __init__(self, model: str, device: torch.device) -> None:
         """Load a hub id or a folder. Only safetensors weights are read."""
+        from transformers import AutoImageProcessor, AutoModelForObjectDetection  # seconds, which a warm cache saves
+
         self.device = device
         self.processor = AutoImageProcessor.from_pretrained(model)
         self.network = AutoModelForObjectDetection.from_pretrained(model, use_safetensors=True).eval()

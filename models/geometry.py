@@ -35,7 +35,7 @@ def interpolate_poses(
 
 def wrap(angle_rad: Float[ndarray, "*n"]) -> Float[ndarray, "*n"]:
     """The same angle in [-pi, pi)."""
-    return (angle_rad + np.pi) % (2 * np.pi) - np.pi
+    return np.asarray((angle_rad + np.pi) % (2 * np.pi) - np.pi)
 
 
 def turn(vectors: Float[ndarray, "*n d"], yaw_rad: Float[ndarray, "*n"] | float) -> Float[ndarray, "*n d"]:
@@ -71,7 +71,9 @@ def project(
     return (points_camera @ intrinsics[:2].T) / np.maximum(depth, 1e-6)[..., None], depth
 
 
-def overlaps_2d(a: Float[ndarray, "a 4"], b: Float[ndarray, "b 4"]) -> tuple[Float[ndarray, "a b"], Float[ndarray, "a b"]]:
+def overlaps_2d(
+    a: Float[ndarray, "a 4"], b: Float[ndarray, "b 4"]
+) -> tuple[Float[ndarray, "a b"], Float[ndarray, "a b"]]:
     """For every pair of (x1, y1, x2, y2) boxes: their IoU, and the share of `a` that `b` covers."""
     width = np.minimum(a[:, [2]], b[:, 2]) - np.maximum(a[:, [0]], b[:, 0])
     shared = width.clip(0) * (np.minimum(a[:, [3]], b[:, 3]) - np.maximum(a[:, [1]], b[:, 1])).clip(0)

@@ -31,14 +31,18 @@ def _colour(log: DriveLog, scan: Scan, places: Float[ndarray, "n 3"], velocity: 
     coloured = np.hstack([places, np.tile([_UNSEEN_GREY] * 3 + [np.inf], (len(places), 1))]).astype(np.float32)
     for view in scan.views:
         size = np.array([view.image.width, view.image.height])
-        pixels, depth = project(view.image.intrinsics, transform(view.camera_from_scene, places + velocity * view.delay_s))
+        pixels, depth = project(
+            view.image.intrinsics, transform(view.camera_from_scene, places + velocity * view.delay_s)
+        )
         rows = np.flatnonzero((depth > 0.3) & (pixels >= 0).all(1) & (pixels < size).all(1))
         (u, v), depth = pixels[rows].astype(int).T, depth[rows]
         cell = u * _DEPTH_CELLS // size[0] + v * _DEPTH_CELLS // size[0] * _DEPTH_CELLS
         nearest = np.full(cell.max(initial=0) + 1, np.inf)
         np.minimum.at(nearest, cell, depth)
         seen = (depth < 1.25 * nearest[cell] + 0.5) & (depth < coloured[rows, 6])
-        coloured[rows[seen], 3:] = np.column_stack([log.sensors.pixels(view.image)[v[seen], u[seen]] / 255, depth[seen]])
+        coloured[rows[seen], 3:] = np.column_stack(
+            [log.sensors.pixels(view.image)[v[seen], u[seen]] / 255, depth[seen]]
+        )
     return coloured
 
 
@@ -52,7 +56,7 @@ def _thinned(parts: list[Coloured], voxel_m: float) -> Coloured:
 def _gaussians(points: Coloured, voxel_m: float, opacity: Float[ndarray, " n"] | float = 0.9) -> Gaussians:
     """Each Gaussian takes the shape of its point's neighbourhood."""
     n = len(points)
-    scale, rotation = np.full((n, 3), voxel_m / 2, np.float32), np.tile(np.float32([1, 0, 0, 0]), (n, 1))
+    scale, rotation = np.full((n, 3), voxel_m / 2, np.float32), np.tile(np.eye(4, dtype=np.float32)[0], (n, 1))
     if n > _NEIGHBOURS:
         tree = KDTree(points[:, :3], balanced_tree=False)
         for rows in np.array_split(tree.indices, n // 100_000 + 1):
@@ -75,7 +79,9 @@ def _object(parts: list[Coloured], size_m: Float[ndarray, " 3"], surface: Surfac
         if len(points):
             missing = KDTree(points[:, :3]).query(added[:, :3])[0] > 2 * _OBJECT_VOXEL_M
             mirrored = KDTree(np.column_stack([points[:, 0], np.abs(points[:, 1]), points[:, 2]]))
-            added[:, 3:] = points[mirrored.query(np.column_stack([added[:, 0], np.abs(added[:, 1]), added[:, 2]]))[1], 3:]
+            added[:, 3:] = points[
+                mirrored.query(np.column_stack([added[:, 0], np.abs(added[:, 1]), added[:, 2]]))[1], 3:
+            ]
         points, opacity = np.vstack([points, added[missing]]), np.append(opacity, surface.completed[missing, 3])
     return _gaussians(points.astype(np.float32), _OBJECT_VOXEL_M, opacity)
 
@@ -117,6 +123,10 @@ def seed_splats(draft: Draft) -> Splats:
     return Splats(
         draft.log.frames[0].world_from_ego[:3, 3],
         np.array([scan.scene_from_ego for scan in draft.scans]),
-        *(_gaussians(_thinned(layer, _SCENE_VOXEL_M), _SCENE_VOXEL_M) for layer in (ground, background)),
-        {t: _object(objects[t], slots.size_m[row], draft.surfaces.get(t)) for t, row in zip(tracks.tolist(), first, strict=True)},
+        _gaussians(_thinned(ground, _SCENE_VOXEL_M), _SCENE_VOXEL_M),
+        _gaussians(_thinned(background, _SCENE_VOXEL_M), _SCENE_VOXEL_M),
+        {
+            t: _object(objects[t], slots.size_m[row], draft.surfaces.get(t))
+            for t, row in zip(tracks.tolist(), first, strict=True)
+        },
     )

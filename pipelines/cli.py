@@ -46,6 +46,10 @@ def _add_denoiser(parser: ArgumentParser) -> None:
 def _add_inputs(parser: ArgumentParser) -> None:
     _add_config(parser)
     parser.add_argument("--preset", choices=("default", "fast"), default="default", help="fast looks at fewer frames")
+    _add_evidence(parser)
+
+
+def _add_evidence(parser: ArgumentParser) -> None:
     parser.add_argument("--cache", metavar="DIR", help="for 2D detections; default: OUT/cache")
     parser.add_argument("--detections", metavar="COCO.json", help="your own 2D boxes, in place of the detector")
     parser.add_argument("--proposals", metavar="RESULTS", help="your own 3D boxes: a nuScenes submission, or Parquet")
@@ -98,6 +102,38 @@ def _ui(parser: ArgumentParser) -> None:
     parser.set_defaults(demo_folder=DEMO_FOLDER)
 
 
+def _add_training(parser: ArgumentParser, drives: int, steps: int) -> None:
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the weights")
+    parser.add_argument("--drives", type=_number(int, 1), default=drives, help="to simulate; default: %(default)s")
+    parser.add_argument("--steps", type=_number(int, 1), default=steps, help="default: %(default)s")
+
+
+def _train(parser: ArgumentParser) -> None:
+    models = parser.add_subparsers(required=True, metavar="MODEL")
+    lifter = models.add_parser("lifter", help="the small network that places 2D boxes in 3D, on simulation")
+    _add_training(lifter, drives=150, steps=16000)
+    lifter.set_defaults(model="lifter")
+    parser = models.add_parser("denoiser", help="on simulation or on your annotated logs; goes on if it was cut off")
+    parser.set_defaults(model="denoiser")
+    _add_training(parser, drives=460, steps=8000)
+    parser.add_argument("--source", type=_address, help="annotated logs in the nuScenes layout, in place of simulation")
+    _add_logs(parser)
+    _add_config(parser)
+    _add_evidence(parser)
+    parser.add_argument("--examples", type=Path, metavar="DIR", help="to share between runs; default: OUT/examples")
+    parser.add_argument("--start", type=Path, metavar="WEIGHTS", help="fine-tune these weights, and keep their size")
+    sizes = "tiny", "shipped", "small", "base", "paper"
+    parser.add_argument("--preset", choices=sizes, default="shipped", help="the model's size; default: %(default)s")
+    parser.add_argument("--image-encoder", metavar="MODEL", help="a vision transformer whose features the model reads")
+    parser.add_argument("--mode", choices=("joint", "boxes-only"), default="joint", help="default: %(default)s")
+    parser.add_argument("--batch", type=_number(int, 1), default=128, help="windows per worker; default: %(default)s")
+    parser.add_argument("--learning-rate", type=_number(float, 0, 1), default=3e-3, help="default: %(default)s")
+    parser.add_argument("--workers", type=_number(int, 1), help="train on Ray Train with this many, one for each GPU")
+    parser.add_argument("--ray", metavar="ADDRESS", help="a Ray cluster to train on")
+    parser.add_argument("--no-positional-encoding", action="store_true", help="an ablation")
+    parser.add_argument("--no-curriculum", action="store_true", help="an ablation")
+
+
 def build_parser() -> ArgumentParser:
     description = "Tracked 3D boxes and Gaussian scenes from raw drive logs."
     parser = ArgumentParser(prog="splatlabel", description=description, epilog=EXIT_STATUS)
@@ -108,6 +144,7 @@ def build_parser() -> ArgumentParser:
         ("label", _label, commands.label, "label the logs of a source"),
         ("evaluate", _evaluate, commands.evaluate, "score published labels against annotations"),
         ("calibrate", _calibrate, commands.calibrate, "refit the score and its threshold to frames that you audit"),
+        ("train", _train, commands.train, "train a model"),
         ("prefetch", _add_config, commands.prefetch, "download the configured models, for use without a network"),
         ("ui", _ui, commands.ui, "start Dagster's webserver and daemon on loopback"),
     ):

@@ -110,6 +110,12 @@ def calibrate(args: Namespace) -> int:
     return 0
 
 
+def train(args: Namespace) -> int:
+    from .training.recipe import train_denoiser, train_the_lifter
+
+    return train_denoiser(args) if args.model == "denoiser" else train_the_lifter(args)
+
+
 def prefetch(args: Namespace) -> int:
     from ..storage.hub import model_folder
     from .settings import load_settings

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
 from numpy import ndarray
@@ -49,6 +49,15 @@ def counted(progress: Progress, items: Iterable[Item]) -> Generator[Progress, No
     return collected
 
 
+def finished(stage: Generator[Progress, None, Item]) -> Item:
+    """A stage's result, without its progress."""
+    while True:
+        try:
+            next(stage)
+        except StopIteration as end:
+            return cast(Item, end.value)
+
+
 class Worker:
     def __init__(self, recipe: Recipe, use_gpu: bool = True) -> None:
         self.recipe, self.use_gpu = recipe, use_gpu
@@ -61,7 +70,7 @@ class Worker:
 
     @cached_property
     def detector(self) -> "Detector":
-        from ..models.detector import Detector  # transformers takes seconds to import, and a warm cache needs none
+        from ..models.detector import Detector
 
         assert self.recipe.detector
         return Detector(str(model_folder(self.recipe.detector.name, self.recipe.detector.revision)), self.device)
@@ -92,12 +101,20 @@ class Worker:
             outcome = failure(job.log.log_id, error)
         yield replace(outcome, seconds=seconds)
 
+    def evidence(self, job: Job) -> tuple[DriveLog, Mapping[str, Detections], Boxes | None]:
+        """What `propose` takes, for those who do not go on to publish."""
+        log, files = finished(self._ingest(job, None))
+        return log, finished(self._observe(job, log, files)), _on_frames(job, log)
+
+    def _ingest(self, job: Job, spool: FolderStore | None) -> Generator[Progress, None, tuple[DriveLog, Inventory]]:
+        progress = Progress(job.log.log_id, "ingest", 0, len(captures(job.log)))
+        files = take_inventory((yield from counted(progress, check_captures(job.log, spool))))
+        return without_lost(job.log, files, self.recipe.settings.ingest.max_lost_share, spool), files
+
     def _stages(self, job: Job, scratch: str) -> Iterator[Event]:
         name, recipe = job.log.log_id, self.recipe
         spool = None if isinstance(stored_sensors(job.log).store, FolderStore) else FolderStore(scratch)
-        checks = yield from counted(Progress(name, "ingest", 0, len(captures(job.log))), check_captures(job.log, spool))
-        files = take_inventory(checks)
-        log = without_lost(job.log, files, recipe.settings.ingest.max_lost_share, spool)
+        log, files = yield from self._ingest(job, spool)
         output = Output(recipe.out)
         manifest = output.manifest(name) if recipe.until == "publish" else None
         if manifest and manifest.current and manifest.content_key == job.key(files.sha256):

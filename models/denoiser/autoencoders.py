@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from numpy import ndarray
 from torch import Tensor, nn
-from torch.nn import functional as F  # noqa: N812
+from torch.nn import functional as F
 
 from ..geometry import CORNER_SIGNS
 from ..taxonomy import CLASSES
@@ -71,26 +71,42 @@ class BoxAutoencoder(Variational):
         self.to_latent = nn.Linear(width, 2 * latent)
         self.read, self.correct = nn.Linear(latent, 10 + len(CLASSES)), mlp(latent, width, 10 + len(CLASSES))
 
-    def _posterior(self, boxes: Float[Tensor, "b w 7"], category: Int[Tensor, "b w"], valid: Bool[Tensor, "b w"]) -> Tensor:
+    def _posterior(
+        self, boxes: Float[Tensor, "b w 7"], category: Int[Tensor, "b w"], valid: Bool[Tensor, "b w"]
+    ) -> Tensor:
         yaw = boxes[..., 6:]
         x, y, z = (boxes.new_tensor(CORNER_SIGNS) * boxes[..., None, 3:6].exp() / 2).unbind(-1)
-        corners = torch.stack([yaw.cos() * x - yaw.sin() * y, yaw.sin() * x + yaw.cos() * y, z], -1) + boxes[..., None, :3]
+        corners = (
+            torch.stack([yaw.cos() * x - yaw.sin() * y, yaw.sin() * x + yaw.cos() * y, z], -1) + boxes[..., None, :3]
+        )
         corners, plain = corners.flatten(-2), torch.cat([3 * boxes[..., :6], *angles(yaw[..., 0])], -1)
-        tokens = self.embed(torch.cat([corners, fourier(corners, (4.0,)), plain, F.one_hot(category, len(CLASSES))], -1))
+        tokens = self.embed(
+            torch.cat([corners, fourier(corners, (4.0,)), plain, F.one_hot(category, len(CLASSES))], -1)
+        )
         tokens = tokens + self.over_time(tokens, tokens, tokens, key_padding_mask=~valid, need_weights=False)[0]
         return self.to_latent(tokens)  # type: ignore[no-any-return]
 
-    def encode(self, boxes: Float[Tensor, "b w 7"], category: Int[Tensor, "b w"], valid: Bool[Tensor, "b w"]) -> Float[Tensor, "b w latent"]:
+    def encode(
+        self, boxes: Float[Tensor, "b w 7"], category: Int[Tensor, "b w"], valid: Bool[Tensor, "b w"]
+    ) -> Float[Tensor, "b w latent"]:
         return self.standard(self._posterior(boxes, category, valid))
 
     def decode(self, latent: Float[Tensor, "b w latent"]) -> DecodedBoxes:
-        offset, log_size, axis, front, classes = (self.read(latent) + self.correct(latent)).split([3, 3, 2, 2, len(CLASSES)], -1)
+        offset, log_size, axis, front, classes = (self.read(latent) + self.correct(latent)).split(
+            [3, 3, 2, 2, len(CLASSES)], -1
+        )
         return DecodedBoxes(offset / 2, log_size / 4, axis, front, 4 * classes)
 
     def loss(self, boxes: Float[Tensor, "b w 7"], category: Int[Tensor, "b w"], valid: Bool[Tensor, "b w"]) -> Tensor:
         latent, divergence = self.sample(self._posterior(boxes, category, valid))
         decoded = self.decode(latent)
-        error = torch.cat([2 * (torch.cat(decoded[:2], -1) - boxes[..., :6]), torch.cat(decoded[2:4], -1) - torch.cat(angles(boxes[..., 6]), -1)], -1)
+        error = torch.cat(
+            [
+                2 * (torch.cat(decoded[:2], -1) - boxes[..., :6]),
+                torch.cat(decoded[2:4], -1) - torch.cat(angles(boxes[..., 6]), -1),
+            ],
+            -1,
+        )
         named = F.cross_entropy(decoded.classes[valid], category[valid], label_smoothing=0.005)
         return error[valid].abs().mean() + 0.2 * named + divergence
 
@@ -101,7 +117,7 @@ def angles(yaw_rad: Float[Tensor, "*n"]) -> tuple[Float[Tensor, "*n 2"], Float[T
 
 
 def voxelise(points: Float[ndarray, "n 3"]) -> ndarray:
-    """One Gaussian for each voxel that holds points of [-1, 1]^3: 255 for its opacity, and its place within the voxel."""
+    """A Gaussian for each voxel with points of [-1, 1]^3: its opacity and its place in the voxel, as bytes."""
     place = ((points + 1) / 2 * VOXELS).clip(0, np.subtract(VOXELS, 1e-3))
     voxel, total = np.ravel_multi_index(tuple(place.astype(int).T), VOXELS), int(np.prod(VOXELS))
     count = np.bincount(voxel, minlength=total)
@@ -114,8 +130,13 @@ class ShapeAutoencoder(Variational):
 
     def __init__(self, latent: int, width: int = 48) -> None:
         super().__init__(latent)
-        self.encoder = nn.Sequential(nn.Conv3d(4, width, 4, 4), nn.SiLU(), nn.Conv3d(width, 2 * width, (3, 2, 2), padding=(1, 0, 0)), nn.SiLU())
-        self.to_latent, self.from_latent = nn.Linear(2 * width, 2 * latent), mlp(SHAPE_TOKENS * latent, 4 * width, 16 * width)
+        self.encoder = nn.Sequential(
+            nn.Conv3d(4, width, 4, 4), nn.SiLU(), nn.Conv3d(width, 2 * width, (3, 2, 2), padding=(1, 0, 0)), nn.SiLU()
+        )
+        self.to_latent, self.from_latent = (
+            nn.Linear(2 * width, 2 * latent),
+            mlp(SHAPE_TOKENS * latent, 4 * width, 16 * width),
+        )
         self.decoder = nn.Sequential(nn.SiLU(), nn.ConvTranspose3d(width, 4, 4, 4))
 
     def _posterior(self, voxels: Float[Tensor, "b 4 x y z"]) -> Tensor:

@@ -23,13 +23,19 @@ def weights_path(mode: str, weights: Path | None = None) -> Path:
 def weights_id(mode: str, weights: Path | None = None) -> str:
     """Names the content of the weights that a mode runs with, the lifter's included."""
     paths = [SHIPPED / "lifter.safetensors", *([] if mode == "off" else [weights_path(mode, weights)])]
-    return f"{mode}-{hashlib.sha256(b''.join(hashlib.sha256(path.read_bytes()).digest() for path in paths)).hexdigest()[:12]}"
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return f"{mode}-{digest.hexdigest()[:12]}"
 
 
 def save_network(network: Network, path: Path) -> None:
     description = json.dumps({"format_version": FORMAT_VERSION, "architecture": asdict(network.architecture)})
     partial = path.with_suffix(".partial")
-    save_file({name: value.half().cpu() for name, value in network.state_dict().items()}, partial, {"splatlabel": description})
+    save_file(
+        {name: value.half().cpu() for name, value in network.state_dict().items()}, partial, {"splatlabel": description}
+    )
     partial.replace(path)
 
 

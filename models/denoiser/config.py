@@ -20,6 +20,10 @@ PRESETS = {
     "tiny": Architecture(width=32, depth=1, heads=2),
     "shipped": Architecture(),
     "small": Architecture(image_encoder="facebook/dinov2-small"),
-    "base": Architecture(width=512, depth=12, heads=8, box_latent=32, shape_latent=16, image_encoder="facebook/dinov2-small"),
-    "paper": Architecture(width=1536, depth=30, heads=12, box_latent=64, shape_latent=32, image_encoder="facebook/dinov2-small"),
+    "base": Architecture(
+        width=512, depth=12, heads=8, box_latent=32, shape_latent=16, image_encoder="facebook/dinov2-small"
+    ),
+    "paper": Architecture(
+        width=1536, depth=30, heads=12, box_latent=64, shape_latent=32, image_encoder="facebook/dinov2-small"
+    ),
 }

@@ -43,7 +43,10 @@ class Opinions(Table):
             sums = [np.bincount(self.row, part * weight) for part in column.reshape(len(self), -1).T]
             return np.asarray(np.stack(sums, 1) / np.bincount(self.row, weight)[:, None]).reshape(-1, *column.shape[1:])
 
-        means = {name: mean(column, np.ones(len(self)) if name == "exists" else weight) for name, column in self.columns().items()}
+        means = {
+            name: mean(column, np.ones(len(self)) if name == "exists" else weight)
+            for name, column in self.columns().items()
+        }
         return Opinions(**means | {"row": np.arange(self.row.max() + 1)})
 
 
@@ -51,7 +54,9 @@ def _path(track: Slots, said: Opinions, family: int, times_s: Float[ndarray, " n
     exists, cos, sin = expit(said.exists) + 1e-4, np.cos(track.yaw_rad), np.sin(track.yaw_rad)
     xy = track.centre_m[:, :2] + turn(said.offset_m[:, :2], track.yaw_rad)
     along, across = np.exp(-2 * said.log_std[:, :2]).T * exists / exists.max()
-    information = np.stack([along * cos**2 + across * sin**2, (along - across) * cos * sin, along * sin**2 + across * cos**2], 1)
+    information = np.stack(
+        [along * cos**2 + across * sin**2, (along - across) * cos * sin, along * sin**2 + across * cos**2], 1
+    )
     velocity, weight = track.velocity_mps + turn(said.velocity_mps, track.yaw_rad), np.sqrt(along * across)
     measured = np.column_stack([velocity, exists / exists.max() / _VELOCITY_STD_MPS[family] ** 2])
     path, smoothed = smooth_path(times_s, xy, information, 2 * motions_of(family)[1].acceleration, measured)
@@ -67,7 +72,10 @@ def agree(track: Slots, said: Opinions, times_s: Float[ndarray, " n"]) -> Slots:
     weight = exists / std[:, 3] ** 2
     classes = softmax(np.average(log_softmax(said.classes, 1), axis=0, weights=weight))
     category = int(classes.argmax())
-    family, size = tax.FAMILY[category], np.exp(np.average(np.log(track.size_m) + said.log_size.clip(-1.5, 1.5), axis=0, weights=weight))
+    family, size = (
+        tax.FAMILY[category],
+        np.exp(np.average(np.log(track.size_m) + said.log_size.clip(-1.5, 1.5), axis=0, weights=weight)),
+    )
     path, velocity, still = _path(track, said, family, times_s)
     width_s, trust = np.inf if still else 1.0, exists / (std[:, 4] ** 2 + 0.03**2)
     axis = turn(said.axis, 2 * track.yaw_rad) * trust[:, None]
@@ -76,16 +84,24 @@ def agree(track: Slots, said: Opinions, times_s: Float[ndarray, " n"]) -> Slots:
     else:
         yaw = heading(times_s, axis / (30 if family == tax.VEHICLE else 100), velocity)
     travelled = (turn(velocity, -yaw)[:, 0] * exists).sum()
-    faces = (turn(said.front, track.yaw_rad - yaw)[:, 0] * np.sqrt(trust * exists)).sum() / np.sqrt(trust / exists).mean()
+    faces = (turn(said.front, track.yaw_rad - yaw)[:, 0] * np.sqrt(trust * exists)).sum() / np.sqrt(
+        trust / exists
+    ).mean()
     yaw += np.pi * (faces + travelled < 0)
     # The ground is known a little differently in each frame, so the height above it is what is smoothed.
     floor, lift = track.centre_m[:, 2] - track.size_m[:, 2] / 2, exists / std[:, 2] ** 2
     over_floor = blur(times_s, np.column_stack([(said.offset_m[:, 2] + track.size_m[:, 2] / 2) * lift, lift]), 0.3)
     attributes = blur(times_s, log_softmax(said.attributes, 1) * exists[:, None], width_s / 3)
-    allowed = (tax.ATTRIBUTE_FAMILY == family) & ~(still & np.isin(np.arange(len(tax.ATTRIBUTES)), (tax.MOVING, tax.WALKING)))  # noqa: SIM300
+    allowed = (family == tax.ATTRIBUTE_FAMILY) & ~(
+        still & np.isin(np.arange(len(tax.ATTRIBUTES)), (tax.MOVING, tax.WALKING))
+    )
     # Of a still object, the frames that see it best speak for all.
     sure = exists / std[:, :2].prod(1) if still else np.ones(n)
-    spread = blur(times_s, np.column_stack([said.within_reach, np.hypot(*std[:, :2].T), std[:, 4], np.ones(n)]) * sure[:, None], np.inf if still else 1e-3)
+    spread = blur(
+        times_s,
+        np.column_stack([said.within_reach, np.hypot(*std[:, :2].T), std[:, 4], np.ones(n)]) * sure[:, None],
+        np.inf if still else 1e-3,
+    )
     within, centre_std, yaw_std = (spread[:, :3] / spread[:, 3:]).T
     return Slots(
         track.track,

@@ -84,7 +84,10 @@ def crop(
     a point of the box's frame so that its 2D box spans [-1, 1].
     """
     cos, sin, size, radius = np.cos(box[6]), np.sin(box[6]), box[3:6], crop_radius(box[3])
-    first, end = np.searchsorted(points[:, 0], box[0] - 1.42 * radius), np.searchsorted(points[:, 0], box[0] + 1.42 * radius)
+    first, end = (
+        np.searchsorted(points[:, 0], box[0] - 1.42 * radius),
+        np.searchsorted(points[:, 0], box[0] + 1.42 * radius),
+    )
     found, count, inside = np.empty((end - first, POINT_FEATURES), np.float32), 0, 0
     for p in range(first, end):
         dx, dy = points[p, 0] - box[0] - box[7] * points[p, OFFSET], points[p, 1] - box[1] - box[8] * points[p, OFFSET]
@@ -112,15 +115,19 @@ def crop(
 
 
 @njit(cache=True, fastmath=True)
-def probe(ranges: ndarray, eye: ndarray, box: Float[ndarray, " 9"], half_x: float, half_y: float, out: Float[ndarray, "x y 2"]) -> int:
-    """On a grid about the box, add the shares of rays that passed at the height of its body, and that were stopped before."""
+def probe(
+    ranges: ndarray, eye: ndarray, box: Float[ndarray, " 9"], half_x: float, half_y: float, out: Float[ndarray, "x y 2"]
+) -> int:
+    """On a grid about the box, add the shares of rays at its body's height that passed, and that stopped short."""
     cos, sin, rays, floor = np.cos(box[6]), np.sin(box[6]), 0, box[2] - box[5] / 2
     radius = min(half_x / out.shape[0], half_y / out.shape[1])
     for i in range(out.shape[0]):
         for j in range(out.shape[1]):
             x, y = ((2 * i + 1) / out.shape[0] - 1) * half_x, ((2 * j + 1) / out.shape[1] - 1) * half_y
             place = box[0] + cos * x - sin * y, box[1] + sin * x + cos * y
-            before, within, behind = look(ranges, eye, place[0], place[1], floor + 0.35, floor + 0.62 * box[5], min(radius, 0.15))
+            before, within, behind = look(
+                ranges, eye, place[0], place[1], floor + 0.35, floor + 0.62 * box[5], min(radius, 0.15)
+            )
             total = before + within + behind
             if total:
                 out[i, j, 0] += behind / total

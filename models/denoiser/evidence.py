@@ -21,7 +21,18 @@ from ..propose.smoothing import blur
 from ..propose.traffic import lanes_near
 from . import crops
 
-ROW_FEATURES = 138
+# How each feature of a row changes sign: x with the slot's front, m with a mirror image of the world, y with both.
+PARITY = (
+    "..........xy"  # the slot itself
+    "xy......"  # the LiDAR
+    ".xymm....m....."  # the camera
+    "............"  # the 2D box
+    "..................."  # the track's history
+    ".xy.xy.m.........."  # the user's box
+    "xyxy.xyxy..m"  # the street
+)
+ROW_FEATURES = len(PARITY) + 2 * crops.PROBES[0] * crops.PROBES[1]
+STILL = 9  # the feature that says so
 _CLASSES = np.eye(len(tax.CLASSES))
 _RASTER_FRAMES = 24  # empty space is sampled in about this many frames of a track
 
@@ -56,7 +67,9 @@ def _camera(slots: Slots, matches: Matches, scan: Scan) -> tuple[Float[ndarray, 
         detected, projected = box_rays(view, match.detected_px), box_rays(view, match.projected_px)
         miss = np.sin(detected - projected) * reach / np.sqrt(own.size_m[:, [1, 1, 1, 2, 2]])
         extent = match.detected_px[:, 2:] - match.detected_px[:, :2] + 1
-        cut = np.abs(match.detected_px / ([view.image.width, view.image.height] * 2) - [0, 0, 1, 1]) < 0.006
+        miss = np.column_stack([miss[:, 0] + miss[:, 2], miss[:, 1], miss[:, 0] - miss[:, 2], miss[:, 3:]])
+        cut = 1.0 * (np.abs(match.detected_px / ([view.image.width, view.image.height] * 2) - [0, 0, 1, 1]) < 0.006)
+        cut = np.column_stack([cut[:, 0] + cut[:, 2], cut[:, 0] - cut[:, 2], cut[:, [1, 3]]])
         ratio = np.log(extent / (match.projected_px[:, 2:] - match.projected_px[:, :2] + 1))
         height = np.log(30 * extent[:, 1:] / view.image.width)
         features[rows] = np.hstack([np.ones_like(reach), towards / reach, 3 * np.tanh(miss), cut, 2 * ratio, height])
@@ -70,10 +83,22 @@ def _camera(slots: Slots, matches: Matches, scan: Scan) -> tuple[Float[ndarray, 
     return features, to_2d_box
 
 
-def _history(slots: Slots, matches: Matches, given_score: Float[ndarray, " n"], times_s: Float[ndarray, " n"]) -> Float[ndarray, "n 19"]:
+def _history(
+    slots: Slots, matches: Matches, given_score: Float[ndarray, " n"], times_s: Float[ndarray, " n"]
+) -> Float[ndarray, "n 19"]:
     """How the detectors treated the track: around each frame, and over the whole log."""
     found, in_view, score = matches.score > 0, matches.view >= 0, matches.score
-    each = np.column_stack([in_view, found, score**4, score * matches.iou, matches.kin, given_score, _CLASSES[matches.category] * score[:, None]])
+    each = np.column_stack(
+        [
+            in_view,
+            found,
+            score**4,
+            score * matches.iou,
+            matches.kin,
+            given_score,
+            _CLASSES[matches.category] * score[:, None],
+        ]
+    )
     features = np.zeros((len(slots), 19))
     for rows in groups(slots.track):
         times, total, nearby = times_s[rows], each[rows].sum(0), blur(times_s[rows], each[rows, :4], 1.2)
@@ -93,15 +118,29 @@ def _given(slots: Slots, given: Slots) -> Float[ndarray, "n 18"]:
         return features
 
     def keys(boxes: Slots) -> ndarray:
-        return np.column_stack([boxes.centre_m[:, :2], boxes.frame * 100.0, (family_of(boxes.category) == tax.VEHICLE) * 100.0])
+        return np.column_stack([boxes.places(), (family_of(boxes.category) == tax.VEHICLE) * 100.0])
 
-    apart, nearest = (np.reshape(a, (len(slots), -1)) for a in KDTree(keys(given)).query(keys(slots), min(3, len(given))))
+    apart, nearest = (
+        np.reshape(a, (len(slots), -1)) for a in KDTree(keys(given)).query(keys(slots), min(3, len(given)))
+    )
     gate = 0.7 + 0.35 * slots.size_m[:, :1]
     best = np.arange(len(slots)), (given.score[nearest] * (1 - apart / gate) * (apart < gate)).argmax(1)
     theirs = given[nearest[best]]
-    offset, yaw = turn(theirs.centre_m - slots.centre_m, -slots.yaw_rad) / np.sqrt(slots.size_m[:, 1:2]), theirs.yaw_rad - slots.yaw_rad
+    offset, yaw = (
+        turn(theirs.centre_m - slots.centre_m, -slots.yaw_rad) / np.sqrt(slots.size_m[:, 1:2]),
+        theirs.yaw_rad - slots.yaw_rad,
+    )
     angles = np.cos(yaw), np.sin(yaw), np.cos(2 * yaw), np.sin(2 * yaw)
-    features[:] = np.column_stack([theirs.score * 2, 3 * offset, *angles, 4 * np.log(theirs.size_m / slots.size_m), _CLASSES[theirs.category], np.zeros(len(slots))])
+    features[:] = np.column_stack(
+        [
+            theirs.score * 2,
+            3 * offset,
+            *angles,
+            4 * np.log(theirs.size_m / slots.size_m),
+            _CLASSES[theirs.category],
+            np.zeros(len(slots)),
+        ]
+    )
     features *= apart[best][:, None] < gate
     features[:, -1] = np.isin(slots.frame, given.frame)
     return features
@@ -115,9 +154,11 @@ def _context(slots: Slots, scans: list[Scan]) -> Float[ndarray, "n 12"]:
         direction = turn(lane[:, :2], -slots.yaw_rad)
         parts += [direction, direction[:, :1] * closeness * 2, direction[:, :1] * np.tanh(lane[:, 2:] / 8), closeness]
     parked = np.flatnonzero(slots.still & (family_of(slots.category) == tax.VEHICLE) & (slots.score > 0.4))
-    axis, keys = np.zeros((len(slots), 2)), np.column_stack([slots.centre_m[:, :2], slots.frame * 100.0])
+    axis, keys = np.zeros((len(slots), 2)), slots.places()
     if len(parked):
-        apart, nearest = (np.reshape(a, (len(slots), -1)) for a in KDTree(keys[parked]).query(keys, min(5, len(parked))))
+        apart, nearest = (
+            np.reshape(a, (len(slots), -1)) for a in KDTree(keys[parked]).query(keys, min(5, len(parked)))
+        )
         angle = 2 * (slots.yaw_rad[parked[nearest]] - slots.yaw_rad[:, None])
         weight = np.exp(-apart / 5) * (parked[nearest] != np.arange(len(slots))[:, None])
         axis = np.stack([(weight * np.cos(angle)).sum(1), (weight * np.sin(angle)).sum(1)], 1)
@@ -130,7 +171,10 @@ def gather_evidence(draft: Draft, slots: Slots) -> tuple[Evidence, Matches]:
     boxes = np.column_stack([slots.centre_m, slots.size_m, slots.yaw_rad, slots.velocity_mps])
     patches = np.empty((n, crops.MOST_PATCHES, crops.PATCH, crops.POINT_FEATURES), np.float32)
     lengths = np.bincount(slots.track)
-    rasters, probed = np.zeros((len(lengths), crops.RASTER, crops.RASTER, crops.RASTER_CHANNELS), np.float32), np.zeros(len(lengths))
+    rasters, probed = (
+        np.zeros((len(lengths), crops.RASTER, crops.RASTER, crops.RASTER_CHANNELS), np.float32),
+        np.zeros(len(lengths)),
+    )
     counts, probes = np.zeros((n, 4), int), np.zeros((n, *crops.PROBES, 2), np.float32)
     camera, lidar = np.zeros((n, 15)), np.zeros((n, 5))
     for rows in groups(slots.frame):
@@ -138,12 +182,16 @@ def gather_evidence(draft: Draft, slots: Slots) -> tuple[Evidence, Matches]:
         camera[rows], to_2d_box = _camera(present, matches[rows], scan)
         towards = turn(scan.eye_m - present.centre_m, -present.yaw_rad)
         reach = np.hypot(*towards[:, :2].T) + 1e-3
-        lidar[rows] = np.column_stack([towards[:, :2] / reach[:, None], np.log(reach / 20), towards[:, 2] / 2, np.full(len(rows), scan.has_lidar)])
+        lidar[rows] = np.column_stack(
+            [towards[:, :2] / reach[:, None], np.log(reach / 20), towards[:, 2] / 2, np.full(len(rows), scan.has_lidar)]
+        )
         claims = containment(scan.points[:, :3], present.centre_m, present.size_m, present.yaw_rad).claims
         for row, projection in zip(rows, to_2d_box, strict=True):
             box, track = boxes[row], slots.track[row]
             counts[row, :3] = crops.crop(scan.points, claims, box, projection, patches[row], rasters[track])
-            counts[row, 3] = crops.probe(scan.ranges, scan.eye_m, box, 0.7 * box[3] + 0.1, 0.5 * box[4] + 0.1, probes[row])
+            counts[row, 3] = crops.probe(
+                scan.ranges, scan.eye_m, box, 0.7 * box[3] + 0.1, 0.5 * box[4] + 0.1, probes[row]
+            )
             if slots.frame[row] % (lengths[track] // _RASTER_FRAMES + 1) == 0:
                 radius = crops.crop_radius(box[3])
                 crops.probe(scan.ranges, scan.eye_m, box, radius, radius, rasters[track, ..., 3:])

@@ -32,4 +32,6 @@ def training_levels(count: int, progress: float, curriculum: bool) -> Float[Tens
 
 def add_noise(clean: Latents, sigma: Float[Tensor, " b"], generator: torch.Generator | None = None) -> Latents:
     """Noise is drawn on the CPU, so that a seed gives the same on every device."""
-    return Latents(*(x.lerp(torch.randn(x.shape, generator=generator).to(x.device), sigma[:, None, None]) for x in clean))
+    return Latents(
+        *(x.lerp(torch.randn(x.shape, generator=generator).to(x.device), sigma[:, None, None]) for x in clean)
+    )

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from jaxtyping import Float
 from numpy import ndarray
-from torch.nn import functional as F  # noqa: N812
+from torch.nn import functional as F
 from torchvision.ops import roi_align
 from transformers import AutoImageProcessor, AutoModel
 
@@ -25,14 +25,23 @@ class ImageEncoder:
     @torch.inference_mode()
     def _features(self, pixels: ndarray) -> Float[torch.Tensor, "1 channels down across"]:
         patch, down = self.network.config.patch_size, round(_PATCHES_ACROSS * pixels.shape[0] / pixels.shape[1])
-        image = self.processor(images=pixels, do_resize=False, do_center_crop=False, return_tensors="pt")["pixel_values"]
-        image = F.interpolate(image.to(self.device), (down * patch, _PATCHES_ACROSS * patch), mode="bilinear", antialias=True)
+        image = self.processor(images=pixels, do_resize=False, do_center_crop=False, return_tensors="pt")[
+            "pixel_values"
+        ]
+        image = F.interpolate(
+            image.to(self.device), (down * patch, _PATCHES_ACROSS * patch), mode="bilinear", antialias=True
+        )
         tokens = self.network(image, interpolate_pos_encoding=True).last_hidden_state[:, -down * _PATCHES_ACROSS :]
         return tokens.transpose(1, 2).unflatten(2, (down, _PATCHES_ACROSS))  # type: ignore[no-any-return]
 
-    def __call__(self, draft: Draft, slots: Slots, matches: Matches, cache: dict[str, torch.Tensor]) -> Float[ndarray, "rows places channels"]:
+    def __call__(
+        self, draft: Draft, slots: Slots, matches: Matches, cache: dict[str, torch.Tensor]
+    ) -> Float[ndarray, "rows places channels"]:
         """Zero for a row that no camera sees. `cache` keeps the log's feature maps between calls."""
-        result, seen = np.zeros((len(slots), IMAGE_PLACES, self.channels), np.float16), np.flatnonzero(matches.view >= 0)
+        result, seen = (
+            np.zeros((len(slots), IMAGE_PLACES, self.channels), np.float16),
+            np.flatnonzero(matches.view >= 0),
+        )
         for group in groups(slots.frame[seen] * (matches.view.max() + 1) + matches.view[seen]):
             rows = seen[group]
             image = draft.scans[slots.frame[rows[0]]].views[matches.view[rows[0]]].image
@@ -40,6 +49,12 @@ class ImageEncoder:
                 cache[image.path] = self._features(draft.log.sensors.pixels(image)).half().cpu()
             boxes = matches.projected_px[rows]
             boxes = boxes + np.tile(boxes[:, 2:] - boxes[:, :2], 2) * _CONTEXT * np.array([-1, -1, 1, 1])
-            sampled = roi_align(cache[image.path].float(), [torch.from_numpy(boxes).float()], int(IMAGE_PLACES**0.5), _PATCHES_ACROSS / image.width, aligned=True)
+            sampled = roi_align(
+                cache[image.path].float(),
+                [torch.from_numpy(boxes).float()],
+                int(IMAGE_PLACES**0.5),
+                _PATCHES_ACROSS / image.width,
+                aligned=True,
+            )
             result[rows] = sampled.flatten(2).transpose(1, 2).numpy()
         return result

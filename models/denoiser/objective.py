@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from numpy import ndarray
 from torch import Tensor
-from torch.nn import functional as F  # noqa: N812
+from torch.nn import functional as F
 
 from .. import taxonomy as tax
 from ..geometry import turn, wrap
@@ -43,8 +43,12 @@ def _nearest(slots: Slots, truth: Slots, favourite: Int[ndarray, " n"]) -> Int[n
         apart = np.linalg.norm(slots.centre_m[rows, None, :2] - truth.centre_m[theirs, :2], axis=-1)
         reach = 0.75 + 0.4 * np.maximum(slots.size_m[rows, :1], truth.size_m[theirs, 0])
         ours, true = tax.FAMILY[slots.category[rows], None], tax.FAMILY[truth.category[theirs]]
-        cost = np.where((ours == tax.VEHICLE) == (true == tax.VEHICLE), apart / reach * np.where(ours == true, 1, 1.4), np.inf)
-        best = (np.where(cost < 1, cost, np.inf) * np.where(truth.track[theirs] == favourite[rows, None], 0.75, 1)).argmin(1)
+        cost = np.where(
+            (ours == tax.VEHICLE) == (true == tax.VEHICLE), apart / reach * np.where(ours == true, 1, 1.4), np.inf
+        )
+        best = (
+            np.where(cost < 1, cost, np.inf) * np.where(truth.track[theirs] == favourite[rows, None], 0.75, 1)
+        ).argmin(1)
         result[rows] = np.where(cost[np.arange(len(rows)), best] < 1, theirs[best], -1)
     return result
 
@@ -61,7 +65,13 @@ def targets_for(slots: Slots, truth: Slots) -> Targets:
     box = np.column_stack([offset, np.log(true.size_m / slots.size_m), wrap(true.yaw_rad - slots.yaw_rad)]) * exists
     velocity = np.nan_to_num(turn(true.velocity_mps - slots.velocity_mps, -slots.yaw_rad)) * exists
     category = np.where(nearest >= 0, true.category, slots.category)
-    return Targets(np.where(nearest >= 0, true.track, -1), box.astype(np.float32), category, true.attribute, velocity.astype(np.float32))
+    return Targets(
+        np.where(nearest >= 0, true.track, -1),
+        box.astype(np.float32),
+        category,
+        true.attribute,
+        velocity.astype(np.float32),
+    )
 
 
 class BatchTargets(NamedTuple):
@@ -107,9 +117,13 @@ def losses(batch: Batch, target: BatchTargets, clean: Latents, predicted: Predic
     }
     if not joint:
         return parts
-    true = per_patch(torch.cat([offset_m, batch.size_m * target.box[..., 3:6].exp(), front, real[..., None]], -1), batch)[:, :, None]
+    true = per_patch(
+        torch.cat([offset_m, batch.size_m * target.box[..., 3:6].exp(), front, real[..., None]], -1), batch
+    )[:, :, None]
     (x, y, z), cos, sin = (batch.patches[..., :3] - true[..., :3]).unbind(-1), true[..., 6], true[..., 7]
-    inside = (torch.stack([cos * x + sin * y, cos * y - sin * x, z], -1).abs() < true[..., 3:6] / 2 + 0.06).all(-1) * true[..., 8]
+    inside = (torch.stack([cos * x + sin * y, cos * y - sin * x, z], -1).abs() < true[..., 3:6] / 2 + 0.06).all(
+        -1
+    ) * true[..., 8]
     seeded = batch.patch_valid[..., None].expand_as(inside).float()
     return parts | {
         "opacity": 2 * _mean(F.binary_cross_entropy_with_logits(predicted.opacity, inside, reduction="none"), seeded),

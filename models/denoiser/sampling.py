@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from jaxtyping import Float
 from numpy import ndarray
+from scipy.spatial import KDTree
 
 from .. import taxonomy as tax
 from ..geometry import turn
@@ -30,7 +31,13 @@ _SOLID = 0.5  # the opacity from which a completed Gaussian is kept
 
 
 class Denoiser:
-    def __init__(self, mode: Literal["joint", "boxes-only"], device: torch.device, weights: Path | None = None, steps: int = STEPS) -> None:
+    def __init__(
+        self,
+        mode: Literal["joint", "boxes-only"],
+        device: torch.device,
+        weights: Path | None = None,
+        steps: int = STEPS,
+    ) -> None:
         path = weights_path(mode, weights)
         self.network, self.device, self.steps = load_network(path, device), device, steps
         if self.network.architecture.joint != (mode == "joint"):
@@ -43,9 +50,7 @@ class Denoiser:
 
     def __call__(self, draft: Draft) -> Draft:
         foreign = list(draft.slots[draft.slots.category >= len(tax.CLASSES)].tracks())
-        slots, surfaces = starting_slots(draft), {}
-        for slots, surfaces in self.trajectory(draft, slots):  # noqa: B007, B020
-            pass
+        *_, (slots, surfaces) = self.trajectory(draft, starting_slots(draft))
         slots = Slots.join([*slots.tracks(), *foreign], slots)
         return replace(draft, slots=slots, surfaces=surfaces)
 
@@ -55,6 +60,7 @@ class Denoiser:
         shapes = torch.zeros(len(slots), SHAPE_TOKENS, self.network.architecture.shape_latent)  # each row's track's
         for step, sigma in enumerate(sampling_levels(self.steps)):
             if not len(slots):
+                yield slots, {}
                 return
             evidence, matches = gather_evidence(draft, slots)
             if self.image_encoder:
@@ -64,27 +70,46 @@ class Denoiser:
             if step == self.steps - 1:
                 yield Slots.join(tracks, slots), self._surfaces(evidence, slots, shapes, opacity)
                 return
-            # While tracks are trimmed and joined, `std` carries the number of the track that each row came from.
-            tracks = [replace(track, std=np.tile(track.track[:, None], 3)) for track in tracks]
-            slots = Slots.join([_trim(extend(track, draft.scans, times_s)) for track in tracks if track.score.max() > _LEAST_SCORE], slots)
-            slots = merge(slots, draft.scans, times_s)
-            shapes = shapes[slots.std[:, 0].astype(int)]
+            before = Slots.join(tracks, slots)
+            kept = [_trim(extend(track, draft.scans, times_s)) for track in tracks if track.score.max() > _LEAST_SCORE]
+            slots = merge(Slots.join(kept, slots), draft.scans, times_s)
+            shapes = shapes[before.track[KDTree(before.places()).query(slots.places())[1]]]
             yield slots, {}
 
     @torch.inference_mode()
     def _consult(
-        self, evidence: Evidence, slots: Slots, shapes: torch.Tensor, sigma: float, step: int, generator: torch.Generator
+        self,
+        evidence: Evidence,
+        slots: Slots,
+        shapes: torch.Tensor,
+        sigma: float,
+        step: int,
+        generator: torch.Generator,
     ) -> tuple[Opinions, Float[torch.Tensor, "tracks tokens latent"], Float[ndarray, "patches patch"]]:
         """Run the network over all windows. The estimate so far is each anchor itself, with its track's shape."""
         packer, parts, tracks = Packer(evidence), [], len(evidence.rasters)
-        shape_sums, shape_weights, opacity = torch.zeros(tracks, *shapes.shape[1:]), torch.zeros(tracks), np.zeros(evidence.patches.shape[:2])
+        shape_sums, shape_weights, opacity = (
+            torch.zeros(tracks, *shapes.shape[1:]),
+            torch.zeros(tracks),
+            np.zeros(evidence.patches.shape[:2]),
+        )
         for windows in packer.batches(cut_windows(evidence, 3 * step), _BATCH.get(self.device.type, 256)):
             batch, valid = packer.pack(windows).to(self.device), windows >= 0
             category = torch.from_numpy(slots.category[windows]).to(self.device)
             boxes = self.network.box_autoencoder.encode(batch.pose.new_zeros(*windows.shape, 7), category, batch.valid)
             sigmas = torch.full((len(windows),), sigma, device=self.device)
-            out = self.network(batch, add_noise(Latents(boxes, shapes[windows[:, 0]].to(self.device)), sigmas, generator), sigmas)
-            columns = out.offset_m, *out.boxes[1:], out.exists, out.within_reach, out.log_std, out.velocity_mps, out.attributes
+            out = self.network(
+                batch, add_noise(Latents(boxes, shapes[windows[:, 0]].to(self.device)), sigmas, generator), sigmas
+            )
+            columns = (
+                out.offset_m,
+                *out.boxes[1:],
+                out.exists,
+                out.within_reach,
+                out.log_std,
+                out.velocity_mps,
+                out.attributes,
+            )
             parts.append(Opinions(windows[valid], *(column.cpu().numpy()[valid].astype(float) for column in columns)))
             weight = ((out.exists.sigmoid() / out.log_std[..., 3].exp() ** 2) * batch.valid).sum(1).cpu() + 1e-6
             track = torch.from_numpy(evidence.track[windows[:, 0]])
@@ -95,13 +120,19 @@ class Denoiser:
         return Opinions.concatenate(parts).by_row(), shape_sums / shape_weights[:, None, None], opacity
 
     @torch.inference_mode()
-    def _surfaces(self, evidence: Evidence, anchors: Slots, shapes: torch.Tensor, opacity: Float[ndarray, "patches patch"]) -> dict[int, Surface]:
+    def _surfaces(
+        self, evidence: Evidence, anchors: Slots, shapes: torch.Tensor, opacity: Float[ndarray, "patches patch"]
+    ) -> dict[int, Surface]:
         if not self.network.architecture.joint:
             return {}
         completed = self.network.shape_autoencoder.gaussians(shapes.to(self.device)).cpu().numpy()
-        surfaces = {track: Surface(gaussians[gaussians[:, 3] > _SOLID], {}) for track, gaussians in enumerate(completed)}
+        surfaces = {
+            track: Surface(gaussians[gaussians[:, 3] > _SOLID], {}) for track, gaussians in enumerate(completed)
+        }
         owner = np.repeat(np.arange(len(anchors)), evidence.num_patches)
-        places = turn(evidence.patches[..., :3].astype(float), anchors.yaw_rad[owner, None]) + anchors.centre_m[owner, None]
+        places = (
+            turn(evidence.patches[..., :3].astype(float), anchors.yaw_rad[owner, None]) + anchors.centre_m[owner, None]
+        )
         judged = np.concatenate([places, opacity[..., None]], -1)
         for patches in groups(owner):
             row = owner[patches[0]]

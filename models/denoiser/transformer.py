@@ -3,7 +3,7 @@
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
-from torch.nn import functional as F  # noqa: N812
+from torch.nn import functional as F
 
 from .autoencoders import fourier, mlp
 
@@ -14,14 +14,18 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, valid: Bool[Tensor, "b ke
         return F.scaled_dot_product_attention(query, key, value, valid[:, None, None]).transpose(1, 2).flatten(2)
     # On the CPU, the fused kernel's bfloat16 backward pass is several times slower than this.
     scores = (query * query.shape[-1] ** -0.5) @ key.transpose(2, 3) + (~valid[:, None, None] * -1e4).to(query.dtype)
-    return (scores.softmax(-1) @ value).transpose(1, 2).flatten(2)
+    return torch.matmul(scores.softmax(-1), value).transpose(1, 2).flatten(2)
 
 
 class _Stream(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.qkv, self.out, self.mlp = nn.Linear(width, 3 * width), nn.Linear(width, width), mlp(width, 2 * width, width)
+        self.qkv, self.out, self.mlp = (
+            nn.Linear(width, 3 * width),
+            nn.Linear(width, width),
+            mlp(width, 2 * width, width),
+        )
 
     def finish(self, tokens: Tensor, attended: Tensor, scale: Tensor) -> Tensor:
         tokens = tokens + self.out(attended)
@@ -34,16 +38,24 @@ class _Block(nn.Module):
         self.heads, self.gaussians, self.boxes = heads, _Stream(width), _Stream(width)
         self.cross = nn.MultiheadAttention(width, heads, batch_first=True) if reads_images else None
 
-    def forward(self, gaussians: Tensor, boxes: Tensor, valid: Tensor, scales: Tensor, image: Tensor, image_valid: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, gaussians: Tensor, boxes: Tensor, valid: Tensor, scales: Tensor, image: Tensor, image_valid: Tensor
+    ) -> tuple[Tensor, Tensor]:
         streams, counts = (self.gaussians, self.boxes), [gaussians.shape[1], boxes.shape[1]]
         if self.cross is not None:
             both = torch.cat([gaussians, boxes], 1)
-            read = self.cross(F.layer_norm(both, both.shape[-1:]), image, image, key_padding_mask=~image_valid, need_weights=False)[0]
+            read = self.cross(
+                F.layer_norm(both, both.shape[-1:]), image, image, key_padding_mask=~image_valid, need_weights=False
+            )[0]
             gaussians, boxes = (both + read).split(counts, 1)
-        qkv = torch.cat([stream.qkv(stream.attention_norm(x)) for stream, x in zip(streams, (gaussians, boxes), strict=True)], 1)
+        qkv = torch.cat(
+            [stream.qkv(stream.attention_norm(x)) for stream, x in zip(streams, (gaussians, boxes), strict=True)], 1
+        )
         query, key, value = qkv.chunk(3, -1)
         attended = _attend(query, key, value, valid, self.heads).split(counts, 1)
-        return self.gaussians.finish(gaussians, attended[0], scales[:, :1]), self.boxes.finish(boxes, attended[1], scales[:, 1:])
+        return self.gaussians.finish(gaussians, attended[0], scales[:, :1]), self.boxes.finish(
+            boxes, attended[1], scales[:, 1:]
+        )
 
 
 class Transformer(nn.Module):
@@ -62,7 +74,9 @@ class Transformer(nn.Module):
         image_valid: Bool[Tensor, "b places"],
     ) -> tuple[Float[Tensor, "b g width"], Float[Tensor, "b s width"]]:
         """The noise level shifts each stream's tokens, and scales them in every block."""
-        shifts, scales = self.noise_level(fourier(sigma[:, None], (4.0, 2.0, 1.0, 0.5))).unflatten(1, (4, -1)).chunk(2, 1)
+        shifts, scales = (
+            self.noise_level(fourier(sigma[:, None], (4.0, 2.0, 1.0, 0.5))).unflatten(1, (4, -1)).chunk(2, 1)
+        )
         gaussians, boxes = gaussians.to(shifts.dtype) + shifts[:, :1], boxes.to(shifts.dtype) + shifts[:, 1:]
         for block in self.blocks:
             gaussians, boxes = block(gaussians, boxes, valid, 1 + scales, image, image_valid)

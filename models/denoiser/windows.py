@@ -42,7 +42,9 @@ def cut_windows(evidence: Evidence, shift: int) -> Int[ndarray, "windows w"]:
         runs = [rows]
         if n > WINDOW:
             whole = -(-n // WINDOW)
-            stride = whole if still[0] else int(np.clip(round(_WIDE_STEP_S * (n - 1) / (np.ptp(time_s) + 1e-6)), 2, whole))
+            stride = (
+                whole if still[0] else int(np.clip(round(_WIDE_STEP_S * (n - 1) / (np.ptp(time_s) + 1e-6)), 2, whole))
+            )
             runs += [rows[phase::stride] for phase in range(stride)]
         for run in runs:
             count = -(-len(run) // WINDOW)
@@ -77,7 +79,9 @@ class Packer:
         anchor = evidence.anchor[rows]
         moved = anchor - anchor[:, :1]
         pose = np.concatenate([turn(moved[..., :3], -anchor[:, :1, 6]), moved[..., 6:8]], -1)
-        patches = evidence.patches[patch] if len(evidence.patches) else np.zeros((*patch.shape, *evidence.patches.shape[1:]))
+        patches = (
+            evidence.patches[patch] if len(evidence.patches) else np.zeros((*patch.shape, *evidence.patches.shape[1:]))
+        )
         arrays = valid, evidence.rows[rows], anchor[..., 3:6], pose, patch >= 0, frame, patches
         tensors = map(torch.from_numpy, (*arrays, evidence.rasters[evidence.track[rows[:, 0]]], evidence.image[rows]))
         return Batch(*(tensor.float() if tensor.is_floating_point() else tensor for tensor in tensors))

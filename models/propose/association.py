@@ -65,7 +65,13 @@ def _predict(state: ndarray, cov: ndarray, dt: float, acceleration: float, moves
 @njit(cache=True, fastmath=True, inline="always")
 def _innovation(seen: ndarray, o: int, state: ndarray, cov: ndarray) -> tuple[float, float, float, float, float]:
     """An observation's offset from the prediction, and that offset's covariance."""
-    return seen[o, 0] - state[0], seen[o, 1] - state[1], cov[0, 0] + seen[o, 2], cov[0, 1] + seen[o, 3], cov[1, 1] + seen[o, 4]
+    return (
+        seen[o, 0] - state[0],
+        seen[o, 1] - state[1],
+        cov[0, 0] + seen[o, 2],
+        cov[0, 1] + seen[o, 3],
+        cov[1, 1] + seen[o, 4],
+    )
 
 
 @njit(cache=True, fastmath=True)
@@ -82,7 +88,11 @@ def _gain(innovation: tuple[float, float, float, float, float], clutter_area_m2:
 @njit(cache=True, fastmath=True)
 def _update(innovation: tuple[float, float, float, float, float], state: ndarray, cov: ndarray) -> None:
     dx, dy, a, b, c = innovation
-    determinant, xs, ys = a * c - b * b, (cov[0, 0], cov[0, 1], cov[0, 2], cov[0, 3]), (cov[1, 0], cov[1, 1], cov[1, 2], cov[1, 3])
+    determinant, xs, ys = (
+        a * c - b * b,
+        (cov[0, 0], cov[0, 1], cov[0, 2], cov[0, 3]),
+        (cov[1, 0], cov[1, 1], cov[1, 2], cov[1, 3]),
+    )
     for i in range(4):
         kx, ky = (xs[i] * c - ys[i] * b) / determinant, (ys[i] * a - xs[i] * b) / determinant
         state[i] += kx * dx + ky * dy
@@ -95,7 +105,14 @@ def _follow(pool: _Pool, known: list[int], step: int, motion: Motion, most: int)
     """Filter through the known observations, then go on in the same direction of time. Returns the best chain."""
     times_s, starts, frames, xs, seen, free = pool
     state, cov, moves, first = np.zeros(4), np.zeros((4, 4)), motion.speed_std_mps > 0, known[0]
-    state[0], state[1], cov[0, 0], cov[0, 1], cov[1, 0], cov[1, 1] = seen[first, 0], seen[first, 1], seen[first, 2], seen[first, 3], seen[first, 3], seen[first, 4]
+    state[0], state[1], cov[0, 0], cov[0, 1], cov[1, 0], cov[1, 1] = (
+        seen[first, 0],
+        seen[first, 1],
+        seen[first, 2],
+        seen[first, 3],
+        seen[first, 3],
+        seen[first, 4],
+    )
     cov[2, 2] = cov[3, 3] = motion.speed_std_mps**2
     chain, frame, total = [first], frames[first], seen[first, 5]
     best_total, best_length, seen_s = total, 1, times_s[frame]
@@ -138,13 +155,14 @@ def _grow(pool: _Pool, seed: int, motion: Motion) -> tuple[list[int], float]:
                 break
             for o in range(pool.starts[other], pool.starts[other + 1]):
                 apart = (seen[o, 0] - seen[seed, 0]) ** 2 + (seen[o, 1] - seen[seed, 1]) ** 2
-                if free[o] and apart < (4 * motion.speed_std_mps * gap_s + 0.5) ** 2:
+                if free[o] and seen[o, 5] > -1.2 and apart < (4 * motion.speed_std_mps * gap_s + 0.5) ** 2:
                     total = _follow(pool, [seed, o], step, motion, _LOOKAHEAD + 2)[1]
                     if total > best:
                         start, direction, best = [seed, o], step, total
             other += step * max(abs(other - frame), 1)
     chain = _follow(pool, start, direction, motion, 10**9)[0]
-    return _follow(pool, chain[::-1], -direction, motion, 10**9)
+    chain, total = _follow(pool, chain[::-1], -direction, motion, 10**9)
+    return chain, total
 
 
 def _best_chain(pool: _Pool, seed: int, motions: tuple[Motion, Motion]) -> tuple[float, float, list[int]]:
@@ -163,24 +181,24 @@ def associate(seen: Observations, times_s: Float[ndarray, " frames"], family: in
     packed = np.column_stack([seen.xy_m, covariance, np.minimum(seen.logit, 1.5) * 0.8])
     pool = _Pool(times_s, starts, seen.frame, packed[:, 0].copy(), packed, np.ones(len(seen), bool))
     seeds = [int(o) for o in np.argsort(-seen.logit, kind="stable") if seen.logit[o] > -1.2 and seen.kind[o] != CLUSTER]
-    tracks = []
+    tracks, tried = [], np.zeros(len(seen), bool)
     for _ in range(4):  # a seed that lay in a chain which was not taken gets its turn in the next round
-        queue, covered = [], ~pool.free
+        queue, covered = [], tried | ~pool.free
         for seed in seeds:
             if not covered[seed]:
-                rank, _, chain = _best_chain(pool, seed, motions_of(family))
-                covered[chain] = True
-                queue.append((-rank, seed))
+                rank, total, chain = _best_chain(pool, seed, motions_of(family))
+                covered[chain] = tried[seed] = True
+                queue.append((-rank, seed, total, chain))
         heapq.heapify(queue)
         while queue:
-            _, seed = heapq.heappop(queue)
-            if not pool.free[seed]:
+            _, seed, total, chain = heapq.heappop(queue)
+            if not pool.free[seed] or total < _LEAST_GAIN:
                 continue
-            rank, total, chain = _best_chain(pool, seed, motions_of(family))
-            if queue and rank < -queue[0][0] - 1e-9:
-                heapq.heappush(queue, (-rank, seed))
-            elif total > _LEAST_GAIN:
+            if pool.free[chain].all():
                 tracks.append(_claim(seen, pool, sorted(chain), motions_of(family)[0].same_place_m))
+            else:
+                rank, total, chain = _best_chain(pool, seed, motions_of(family))
+                heapq.heappush(queue, (-rank, seed, total, chain))
     return tracks
 
 

@@ -20,7 +20,9 @@ from .smoothing import blur, invert, resting_place, smooth_path
 STILL_WITHIN_M = (0.6, 0.25, 0.45)
 _MARGIN_M = 0.06  # between a vehicle's panels and its label
 # Steps in (x, y, yaw, length, width): shift, turn, or move one face.
-_MOVES = np.vstack([np.diag([1, 1, 0.4, 0, 0])[:3], [[0.5, 0, 0, 1, 0], [-0.5, 0, 0, 1, 0], [0, 0.5, 0, 0, 1], [0, -0.5, 0, 0, 1]]])
+_MOVES = np.vstack(
+    [np.diag([1, 1, 0.4, 0, 0])[:3], [[0.5, 0, 0, 1, 0], [-0.5, 0, 0, 1, 0], [0, 0.5, 0, 0, 1], [0, -0.5, 0, 0, 1]]]
+)
 
 
 def _category(seen: Observations, weight: Float[ndarray, " n"], size_m: Float[ndarray, " 3"]) -> int:
@@ -52,7 +54,9 @@ def fit_track(seen: Observations, scans: list[Scan], times_s: Float[ndarray, " f
     place = resting_place(xy, information)
     strayed = np.sqrt(np.average(np.square(path - place).sum(1), weights=strongest[0]))
     noise = np.sqrt(np.average(4 / (strongest[0] + 1e-9), weights=strongest[0]))
-    still = strayed < max(STILL_WITHIN_M[family if family < 3 else 1], 0.8 * noise) and np.hypot(*velocity.mean(0)) < 1.5 + 4 * noise / (np.ptp(times) + 0.1)
+    still = strayed < max(STILL_WITHIN_M[family if family < 3 else 1], 0.8 * noise) and np.hypot(
+        *velocity.mean(0)
+    ) < 1.5 + 4 * noise / (np.ptp(times) + 0.1)
 
     weight = precision * np.where(seen.kind == CLUSTER, 0.01, np.where(seen.kind == GIVEN, 3.0, 1.0))
     size = np.exp(np.average(np.log(seen.size_m), axis=0, weights=weight))
@@ -85,7 +89,9 @@ def fit_track(seen: Observations, scans: list[Scan], times_s: Float[ndarray, " f
     return _snap_to_points(track, scans) if family == tax.VEHICLE and (seen.kind == GIVEN).mean() < 0.2 else track
 
 
-def heading(times_s: Float[ndarray, " n"], axis: Float[ndarray, "n 2"], velocity_mps: Float[ndarray, "n 2"]) -> Float[ndarray, " n"]:
+def heading(
+    times_s: Float[ndarray, " n"], axis: Float[ndarray, "n 2"], velocity_mps: Float[ndarray, "n 2"]
+) -> Float[ndarray, " n"]:
     """A continuous yaw from weighted doubled-angle axes and from motion, facing the way that the track travels."""
     speed, course = np.hypot(*velocity_mps.T), np.arctan2(velocity_mps[:, 1], velocity_mps[:, 0])
     moved = np.minimum(speed, 4.0)[:, None] ** 2 * np.stack([np.cos(2 * course), np.sin(2 * course)], 1)
@@ -98,7 +104,9 @@ def attributes(category: int, speed_mps: Float[ndarray, " n"], still: bool) -> n
     if category >= len(tax.CLASSES):
         return np.full(len(speed_mps), -1)
     at_rest = (tax.PARKED, tax.STANDING, tax.RIDERLESS) if still else (tax.STOPPED, tax.STANDING, tax.RIDDEN)
-    return np.where(speed_mps > 0.4, (tax.MOVING, tax.WALKING, tax.RIDDEN)[tax.FAMILY[category]], at_rest[tax.FAMILY[category]])
+    return np.where(
+        speed_mps > 0.4, (tax.MOVING, tax.WALKING, tax.RIDDEN)[tax.FAMILY[category]], at_rest[tax.FAMILY[category]]
+    )
 
 
 @njit(cache=True, fastmath=True)
@@ -147,7 +155,14 @@ def _snap_to_points(track: Slots, scans: list[Scan]) -> Slots:
     points = np.concatenate(gathered)
     if len(points) < 8:
         return track
-    spread = np.array([0.3, 0.3, 0.2 if track.still[0] else 0.03, *(size[:2] * tax.SIZE_SPREAD[track.category[0], :2] * 0.7)])
+    spread = np.array(
+        [0.3, 0.3, 0.2 if track.still[0] else 0.03, *(size[:2] * tax.SIZE_SPREAD[track.category[0], :2] * 0.7)]
+    )
     box = _search(points[:: len(points) // 400 + 1].copy(), np.array([0, 0, 0, *size[:2]]), spread)
     shift = turn(np.tile([*box[:2], 0.0], (len(track), 1)), track.yaw_rad)
-    return replace(track, centre_m=track.centre_m + shift, yaw_rad=track.yaw_rad + box[2], size_m=np.tile([*box[3:], size[2]], (len(track), 1)))
+    return replace(
+        track,
+        centre_m=track.centre_m + shift,
+        yaw_rad=track.yaw_rad + box[2],
+        size_m=np.tile([*box[3:], size[2]], (len(track), 1)),
+    )

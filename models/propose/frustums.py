@@ -43,7 +43,9 @@ def _groups(reach: ndarray, weight: ndarray, family: int) -> list[tuple[float, i
 
 
 @njit(cache=True, fastmath=True)
-def _surroundings(out: ndarray, points: ndarray, pixels: ndarray, box: ndarray, category: int, x: float, y: float, bearing: float) -> None:
+def _surroundings(
+    out: ndarray, points: ndarray, pixels: ndarray, box: ndarray, category: int, x: float, y: float, bearing: float
+) -> None:
     """Count the points around a seed: above and beside the 2D box, and inside it on a grid along the ray."""
     cos, sin, cell = np.cos(bearing), np.sin(bearing), 0.2 * _SIZES[category, 0] + 0.08
     for p in range(len(points)):
@@ -61,7 +63,16 @@ def _surroundings(out: ndarray, points: ndarray, pixels: ndarray, box: ndarray, 
 
 
 @njit(cache=True)
-def _candidates(points: ndarray, pixels: ndarray, xyxy: ndarray, categories: ndarray, rays: ndarray, eye: ndarray, heights: ndarray, corner: ndarray) -> tuple[ndarray, ndarray]:
+def _candidates(
+    points: ndarray,
+    pixels: ndarray,
+    xyxy: ndarray,
+    categories: ndarray,
+    rays: ndarray,
+    eye: ndarray,
+    heights: ndarray,
+    corner: ndarray,
+) -> tuple[ndarray, ndarray]:
     """`rays` holds each box's bearings (left, middle, right) and slopes (top, bottom)."""
     found, count = np.zeros((len(xyxy) * (_PER_BOX + 1), 5)), 0
     features = np.zeros((len(found), FEATURES - _OWN), np.float32)
@@ -74,7 +85,11 @@ def _candidates(points: ndarray, pixels: ndarray, xyxy: ndarray, categories: nda
         inside = np.flatnonzero((np.abs(across) < 1.15) & (np.abs(down) < 1.1))
         inside = inside[np.argsort(reaches[inside])]
         weight = np.exp(-1.5 * across[inside] ** 2)
-        groups = [g for g in _groups(reaches[inside], weight, _FAMILY[category]) if 0.2 < reaches[inside[g[1]]] * rise / size[2] < 2.4]
+        groups = [
+            g
+            for g in _groups(reaches[inside], weight, _FAMILY[category])
+            if 0.2 < reaches[inside[g[1]]] * rise / size[2] < 2.4
+        ]
         groups.sort(reverse=True)
         around = np.flatnonzero(np.abs(across) < 3)
         near_points, near_pixels = points[around], pixels[around]
@@ -91,7 +106,10 @@ def _candidates(points: ndarray, pixels: ndarray, xyxy: ndarray, categories: nda
             nearer = np.searchsorted(reaches[inside], reach) if end == first else first
             front, rest = weight[:nearer].sum(), weight.sum() - total
             f[0], f[1], f[2] = np.log(reach / 20), 3 * np.log(reach * rise / size[2]), end == first
-            f[3], f[4] = (eye[2] + reach * rays[d, 3] - ground) / size[2] * 2 - 2, (eye[2] + reach * rays[d, 4] - ground) / size[2] * 2
+            f[3], f[4] = (
+                (eye[2] + reach * rays[d, 3] - ground) / size[2] * 2 - 2,
+                (eye[2] + reach * rays[d, 4] - ground) / size[2] * 2,
+            )
             f[5], f[6] = reach * np.sin(rays[d, 0] - bearing) / size[1], reach * np.sin(rays[d, 2] - bearing) / size[1]
             f[7], f[8], f[9] = 0.5 * np.log1p(total), 0.5 * np.log1p(front), 0.5 * np.log1p(max(rest - front, 0.0))
             f[10], f[11] = total / (total + rest + 0.01), front / (total + rest + 0.01)
@@ -115,18 +133,21 @@ def _own_features(scan: Scan, view: View) -> Float[ndarray, "d own"]:
     xyxy, category, score = view.detections.xyxy_px, view.detections.category, view.detections.score
     iou, covered = overlaps_2d(xyxy, xyxy)
     family, limits = tax.FAMILY[category], np.array([view.image.width, view.image.height] * 2)
-    return np.column_stack(
-        [
-            np.eye(len(tax.CLASSES))[category],
-            np.log(score + 0.003) - np.log(1.003 - score),
-            np.abs(xyxy / limits - [0, 0, 1, 1]) < 0.006,
-            (iou * (score > score[:, None]) * (family == family[:, None])).max(1),
-            (covered * (xyxy[:, 3] > xyxy[:, [3]]) * score).max(1),
-            (iou * (family != family[:, None]) * (family != tax.VEHICLE) * score).max(1),
-            np.log((xyxy[:, 2] - xyxy[:, 0] + 1) / (xyxy[:, 3] - xyxy[:, 1] + 1)),
-            np.full(len(score), scan.has_lidar),
-        ]
-    ) * ([1] * 6 + [0.4] + [1] * 9)
+    return np.asarray(
+        np.column_stack(
+            [
+                np.eye(len(tax.CLASSES))[category],
+                np.log(score + 0.003) - np.log(1.003 - score),
+                np.abs(xyxy / limits - [0, 0, 1, 1]) < 0.006,
+                (iou * (score > score[:, None]) * (family == family[:, None])).max(1),
+                (covered * (xyxy[:, 3] > xyxy[:, [3]]) * score).max(1),
+                (iou * (family != family[:, None]) * (family != tax.VEHICLE) * score).max(1),
+                np.log((xyxy[:, 2] - xyxy[:, 0] + 1) / (xyxy[:, 3] - xyxy[:, 1] + 1)),
+                np.full(len(score), scan.has_lidar),
+            ]
+        )
+        * ([1] * 6 + [0.4] + [1] * 9)
+    )
 
 
 def box_rays(view: View, xyxy: Float[ndarray, "d 4"]) -> Float[ndarray, "d 5"]:
@@ -135,7 +156,10 @@ def box_rays(view: View, xyxy: Float[ndarray, "d 4"]) -> Float[ndarray, "d 5"]:
     u, v = (left + right) / 2, (top + bottom) / 2
     pixels = np.stack([[left, u, right, u, u], [v, v, v, top, bottom], np.ones((5, len(u)))], axis=-1)
     rays = pixels @ np.linalg.inv(view.image.intrinsics).T @ view.camera_from_scene[:3, :3]
-    bearings, slopes = np.arctan2(rays[:3, :, 1], rays[:3, :, 0]), rays[3:, :, 2] / np.hypot(rays[3:, :, 0], rays[3:, :, 1])
+    bearings, slopes = (
+        np.arctan2(rays[:3, :, 1], rays[:3, :, 0]),
+        rays[3:, :, 2] / np.hypot(rays[3:, :, 0], rays[3:, :, 1]),
+    )
     return np.ascontiguousarray(np.concatenate([bearings, slopes]).T)
 
 
@@ -148,7 +172,9 @@ def candidates(scan: Scan, view: View) -> Candidates:
     ahead = np.flatnonzero((depth > 0.5) & (np.abs(pixels[:, 0] / view.image.width - 0.5) < 0.8))
     ground = scan.ground.heights_m, scan.ground.corner
     category = view.detections.category.astype(np.int64)
-    found, features = _candidates(scan.points[ahead], pixels[ahead], xyxy, category, box_rays(view, xyxy), view.eye_m, *ground)
+    found, features = _candidates(
+        scan.points[ahead], pixels[ahead], xyxy, category, box_rays(view, xyxy), view.eye_m, *ground
+    )
     detection = found[:, 0].astype(int)
     features = np.hstack([_own_features(scan, view)[detection], features]).clip(-6, 6).astype(np.float32)
     return Candidates(detection, found[:, 1:3], found[:, 3], found[:, 4].astype(int), features)

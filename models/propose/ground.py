@@ -70,7 +70,7 @@ class Ground:
     weights: Grid  # how far those are trusted to be ground
 
     def at(self, xy: Float[ndarray, "n d"]) -> Float[ndarray, " n"]:
-        return _heights_at(self.heights_m, self.corner, np.ascontiguousarray(xy, float))
+        return np.asarray(_heights_at(self.heights_m, self.corner, np.ascontiguousarray(xy, float)))
 
     @classmethod
     def fit(cls, points_m: Float[ndarray, "n 3"], scene_from_ego: Pose) -> Self:
@@ -99,7 +99,9 @@ class Ground:
         """How much higher `other` finds the ground that both have seen."""
         mine, theirs = self._overlap(other)
         shared = (self.weights[mine] > 0.3) & (other.weights[theirs] > 0.3)
-        return float(np.median((other.measured_m[theirs] - self.measured_m[mine])[shared])) if shared.sum() > 9 else None
+        return (
+            float(np.median((other.measured_m[theirs] - self.measured_m[mine])[shared])) if shared.sum() > 9 else None
+        )
 
     def lift(self, by_m: float) -> None:
         self.heights_m += by_m

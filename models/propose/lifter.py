@@ -22,7 +22,9 @@ class Lifter(nn.Sequential):
         hidden = [layer for inputs in (FEATURES, width, width) for layer in (nn.Linear(inputs, width), nn.SiLU())]
         super().__init__(*hidden, nn.Linear(width, 10))
 
-    def loss(self, features: Float[Tensor, "n features"], right: Bool[Tensor, " n"], target: Float[Tensor, "n 7"]) -> Tensor:
+    def loss(
+        self, features: Float[Tensor, "n features"], right: Bool[Tensor, " n"], target: Float[Tensor, "n 7"]
+    ) -> Tensor:
         """`target` holds the offset, axis and size."""
         out = self(features)
         judged = binary_cross_entropy_with_logits(out[:, RIGHT], right.float())

@@ -59,7 +59,9 @@ def _match(slots: Slots, view: View, index: int) -> tuple[Int[ndarray, " m"], Ma
 
 def match_views(slots: Slots, scans: list[Scan]) -> Matches:
     n = len(slots)
-    result = Matches(np.full(n, -1), np.zeros((n, 4)), np.zeros((n, 4)), np.zeros(n), np.zeros(n, int), *np.zeros((4, n)))
+    result = Matches(
+        np.full(n, -1), np.zeros((n, 4)), np.zeros((n, 4)), np.zeros(n), np.zeros(n, int), *np.zeros((4, n))
+    )
     merit = np.zeros(n)
     for in_frame in groups(slots.frame):
         present = slots[in_frame]

@@ -57,10 +57,14 @@ def clusters(points: Float[ndarray, "n 7"], cell_m: float) -> Clusters:
     ordered, starts = points[np.argsort(label, kind="stable")], np.cumsum(count) - count
     low, high = np.minimum.reduceat(ordered, starts), np.maximum.reduceat(ordered, starts)
     mean = np.add.reduceat(ordered, starts, dtype=float) / count[:, None]
-    return Clusters(mean[:, :2], np.hypot(*(high - low)[:, :2].T), high[:, HEIGHT], count, mean[:, EMPTY] - mean[:, TAKEN])
+    return Clusters(
+        mean[:, :2], np.hypot(*(high - low)[:, :2].T), high[:, HEIGHT], count, mean[:, EMPTY] - mean[:, TAKEN]
+    )
 
 
-def _plain(frame: ndarray, kind: int, category: ndarray, odds: ndarray, xy_m: ndarray, std_m: ndarray, size_m: ndarray) -> Observations:
+def _plain(
+    frame: ndarray, kind: int, category: ndarray, odds: ndarray, xy_m: ndarray, std_m: ndarray, size_m: ndarray
+) -> Observations:
     n = len(xy_m)
     source, covariance = -1 - kind - 3 * np.arange(n), std_m[:, None] ** 2 * [1, 0, 1]
     return Observations(frame, np.full(n, kind), source, category, odds, xy_m, covariance, np.zeros((n, 2)), size_m)
@@ -86,7 +90,11 @@ def _lifted(index: int, scan: Scan, lifter: lf.Lifter) -> list[Observations]:
         with torch.inference_mode():
             out = lifter(torch.from_numpy(found.features)).numpy().astype(float)
         along, across = np.exp(2 * out[:, lf.LOG_STD].clip(-3, 3)).T * 1.4
-        cos, sin, category = np.cos(found.bearing_rad), np.sin(found.bearing_rad), view.detections.category[found.detection]
+        cos, sin, category = (
+            np.cos(found.bearing_rad),
+            np.sin(found.bearing_rad),
+            view.detections.category[found.detection],
+        )
         lifted = Observations(
             np.full(len(found), index),
             np.full(len(found), LIFTED),
@@ -94,7 +102,9 @@ def _lifted(index: int, scan: Scan, lifter: lf.Lifter) -> list[Observations]:
             category,
             out[:, lf.RIGHT],
             found.seed_m + turn(out[:, lf.OFFSET], found.bearing_rad),
-            np.stack([along * cos**2 + across * sin**2, (along - across) * cos * sin, along * sin**2 + across * cos**2], 1),
+            np.stack(
+                [along * cos**2 + across * sin**2, (along - across) * cos * sin, along * sin**2 + across * cos**2], 1
+            ),
             turn(out[:, lf.AXIS], 2 * found.bearing_rad),
             tax.TYPICAL_SIZE_M[category] * np.exp(out[:, lf.SIZE].clip(-1, 1)),
         )

@@ -72,7 +72,9 @@ def thin(points: ndarray, voxel_m: float) -> ndarray:
     return kept[:count]
 
 
-def frame_points(log: DriveLog, frame: Frame, scene_from_world: Pose) -> tuple[Float[ndarray, "n 3"], Float[ndarray, " n"]]:
+def frame_points(
+    log: DriveLog, frame: Frame, scene_from_world: Pose
+) -> tuple[Float[ndarray, "n 3"], Float[ndarray, " n"]]:
     """The returns of all the frame's LiDARs but those from the ego vehicle, and their times after the frame's."""
     places, offsets = [np.zeros((0, 3))], [np.zeros(0)]
     for sweep in frame.sweeps:

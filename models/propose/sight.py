@@ -31,7 +31,9 @@ def range_image(points: Float[ndarray, "n 3"], eye: Float[ndarray, " 3"]) -> nda
 
 
 @njit(cache=True, fastmath=True)
-def look(image: ndarray, eye: ndarray, x: float, y: float, low: float, high: float, radius: float) -> tuple[int, int, int]:
+def look(
+    image: ndarray, eye: ndarray, x: float, y: float, low: float, high: float, radius: float
+) -> tuple[int, int, int]:
     """Count the rays towards an upright cylinder that ended before it, in it and behind it."""
     dx, dy = x - eye[0], y - eye[1]
     reach = np.sqrt(dx * dx + dy * dy) + 1e-3

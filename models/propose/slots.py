@@ -36,6 +36,10 @@ class Slots(Table):
         for rows in groups(self.track):
             yield self[rows]
 
+    def places(self) -> Float[ndarray, "n 3"]:
+        """Coordinates for neighbour searches, in which different frames lie far apart."""
+        return np.column_stack([self.centre_m[:, :2], self.frame * 100.0])
+
     @classmethod
     def from_boxes(cls, boxes: Boxes, scans: list[Scan], classes: tuple[str, ...]) -> Self:
         """Rows keep their order. Boxes of other classes are left out."""
@@ -79,7 +83,9 @@ class Surface:
     """What the denoiser made of one object's Gaussians."""
 
     completed: Float[ndarray, "n 4"]  # the whole surface: places in the box scaled to [-1, 1], and opacities
-    judged: dict[int, Float[ndarray, "m 4"]]  # by frame: seeded Gaussians in the scene, and their opacity in this object
+    judged: dict[
+        int, Float[ndarray, "m 4"]
+    ]  # by frame: seeded Gaussians in the scene, and their opacity in this object
 
 
 @dataclass(frozen=True)

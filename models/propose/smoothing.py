@@ -8,7 +8,9 @@ from scipy.linalg import solveh_banded
 
 
 @njit(cache=True)
-def _normal_equations(times: ndarray, xy: ndarray, information: ndarray, acceleration: float) -> tuple[ndarray, ndarray]:
+def _normal_equations(
+    times: ndarray, xy: ndarray, information: ndarray, acceleration: float
+) -> tuple[ndarray, ndarray]:
     """In lower banded form, over (x, y, vx, vy) of each time."""
     bands, right = np.zeros((7, 4 * len(times))), np.zeros(4 * len(times))
     for i in range(len(times)):
@@ -18,18 +20,29 @@ def _normal_equations(times: ndarray, xy: ndarray, information: ndarray, acceler
         right[4 * i], right[4 * i + 1] = (a + 1e-6) * xy[i, 0] + b * xy[i, 1], b * xy[i, 0] + (c + 1e-6) * xy[i, 1]
         if i + 1 < len(times):
             dt = max(times[i + 1] - times[i], 0.01)
-            stiffness = np.array([[12, 6 * dt, -12, 6 * dt], [0, 4 * dt * dt, -6 * dt, 2 * dt * dt], [0, 0, 12, -6 * dt], [0, 0, 0, 4 * dt * dt]])
+            stiffness = np.array(
+                [
+                    [12, 6 * dt, -12, 6 * dt],
+                    [0, 4 * dt * dt, -6 * dt, 2 * dt * dt],
+                    [0, 0, 12, -6 * dt],
+                    [0, 0, 0, 4 * dt * dt],
+                ]
+            )
             for axis in range(2):
                 for row in range(4):
                     for column in range(row, 4):
-                        bands[2 * (column - row), 4 * i + 2 * row + axis] += stiffness[row, column] / (acceleration * dt**3)
+                        bands[2 * (column - row), 4 * i + 2 * row + axis] += stiffness[row, column] / (
+                            acceleration * dt**3
+                        )
     return bands, right
 
 
 def _trust(residual: Float[ndarray, "n 2"], information: Float[ndarray, "n 3"]) -> Float[ndarray, "n 1"]:
     """Student-t weights, which all but ignore wild positions."""
     x, y = residual.T
-    return np.asarray(1 / (1 + (information[:, 0] * x * x + 2 * information[:, 1] * x * y + information[:, 2] * y * y) / 5))[:, None]
+    return np.asarray(
+        1 / (1 + (information[:, 0] * x * x + 2 * information[:, 1] * x * y + information[:, 2] * y * y) / 5)
+    )[:, None]
 
 
 def invert(symmetric: Float[ndarray, "*n 3"]) -> Float[ndarray, "*n 3"]:
@@ -73,7 +86,7 @@ def resting_place(xy_m: Float[ndarray, "n 2"], information: Float[ndarray, "n 3"
 
 def blur(times_s: Float[ndarray, " n"], values: Float[ndarray, "n d"], width_s: float) -> Float[ndarray, "n d"]:
     """Sums of values, weighted by exp(-|time difference| / width)."""
-    return _blur(times_s, np.ascontiguousarray(values, float), width_s)
+    return np.asarray(_blur(times_s, np.ascontiguousarray(values, float), width_s))
 
 
 @njit(cache=True)

@@ -29,13 +29,17 @@ def lanes_near(slots: Slots, scans: list[Scan]) -> tuple[Float[ndarray, "n 3"], 
     poses, speed = np.array([scan.scene_from_ego for scan in scans]), np.hypot(*slots.velocity_mps.T)
     driving = (family_of(slots.category) == tax.VEHICLE) & (speed > 2) & (slots.score > 0.4)
     others = slots.centre_m[driving, :2], slots.velocity_mps[driving] / speed[driving, None]
-    return _nearest_lane(poses[:, :2, 3], poses[:, :2, 0], slots.centre_m[:, :2]), _nearest_lane(*others, slots.centre_m[:, :2])
+    return _nearest_lane(poses[:, :2, 3], poses[:, :2, 0], slots.centre_m[:, :2]), _nearest_lane(
+        *others, slots.centre_m[:, :2]
+    )
 
 
 def face_the_flow(slots: Slots, scans: list[Scan]) -> Slots:
     """Turn each still track's front the way that the nearest lane runs."""
     if not len(slots):
         return slots
-    votes = sum(turn(lane[:, :2], -slots.yaw_rad)[:, 0] * np.exp(-np.abs(lane[:, 2]) / 2) for lane in lanes_near(slots, scans))
+    votes = sum(
+        turn(lane[:, :2], -slots.yaw_rad)[:, 0] * np.exp(-np.abs(lane[:, 2]) / 2) for lane in lanes_near(slots, scans)
+    )
     backwards = slots.still & (np.bincount(slots.track, votes) < 0)[slots.track]
     return replace(slots, yaw_rad=slots.yaw_rad + np.pi * backwards)

@@ -15,6 +15,7 @@ from .slots import Slots, family_of, groups
 
 _AHEAD_S, _STILL_AHEAD_S = 1.1, 8.0
 _WORTH_EXTENDING = 0.25
+_RUNNING_MPS = 2.5
 
 
 def resample(track: Slots, frames: Int[ndarray, " n"], scans: list[Scan], times_s: Float[ndarray, " frames"]) -> Slots:
@@ -33,8 +34,10 @@ def resample(track: Slots, frames: Int[ndarray, " n"], scans: list[Scan], times_
 
 def _seen_through(scan: Scan, centre: ndarray, size: ndarray) -> bool:
     low = centre[2] - size[2] / 2
-    _, inside, behind = look(scan.ranges, scan.eye_m, centre[0], centre[1], low + 0.4, low + 0.55 * size[2], np.hypot(size[0], size[1]) / 2)
-    return inside == 0 and behind >= 6
+    _, inside, behind = look(
+        scan.ranges, scan.eye_m, centre[0], centre[1], low + 0.4, low + 0.55 * size[2], np.hypot(size[0], size[1]) / 2
+    )
+    return bool(inside == 0 and behind >= 6)
 
 
 def extend(track: Slots, scans: list[Scan], times_s: Float[ndarray, " frames"]) -> Slots:
@@ -59,30 +62,43 @@ def extend(track: Slots, scans: list[Scan], times_s: Float[ndarray, " frames"]) 
 
 def _clashes(slots: Slots) -> tuple[Int[ndarray, " n"], Int[ndarray, " n"]]:
     """Pairs of rows that overlap too much to be two objects, the higher score first."""
-    pairs = KDTree(np.column_stack([slots.centre_m[:, :2], slots.frame * 100.0])).query_pairs(7.0, output_type="ndarray")
+    pairs = KDTree(slots.places()).query_pairs(7.0, output_type="ndarray")
     a, b = np.where(slots.score[pairs[:, 0]] >= slots.score[pairs[:, 1]], pairs.T, pairs.T[::-1])
     big, small = np.where(slots.size_m[a, 0] >= slots.size_m[b, 0], [a, b], [b, a])
     apart = np.abs(turn((slots.centre_m[small] - slots.centre_m[big])[:, :2], -slots.yaw_rad[big]))
-    overlap = (apart < (slots.size_m[big, :2] + slots.size_m[small, :2]) / 2 * [0.66, 0.6]).all(1)
     family = family_of(slots.category)
+    # People walk so close together that their labels overlap.
+    share = np.where((family[big] == tax.PERSON)[:, None], [0.5, 0.45], [0.66, 0.6])
+    overlap = (apart < (slots.size_m[big, :2] + slots.size_m[small, :2]) / 2 * share).all(1)
     # A person may stand over a parked bicycle.
     beside = (family[small] == tax.PERSON) & (slots.attribute[big] == tax.RIDERLESS)
     return a[overlap & ~beside], b[overlap & ~beside]
 
 
+def _claim_to_lead(track: Slots) -> float:
+    """Detectors find a rider more readily than the cycle, so a cycle counts for more, above all at speed."""
+    if family_of(track.category[:1])[0] != tax.CYCLE:
+        return float(track.score.sum())
+    return float(track.score.sum() * (10 if np.median(np.hypot(*track.velocity_mps.T)) > _RUNNING_MPS else 1.5))
+
+
 def _united(a: Slots, b: Slots, scans: list[Scan], times_s: Float[ndarray, " frames"]) -> Slots:
-    """One track with the better row of each frame, and the class and size of the stronger, or of a rider's cycle."""
-    lead, other = sorted((a, b), key=lambda t: (family_of(t.category[:1])[0] == tax.CYCLE, t.score.sum()), reverse=True)
+    """One track with the better row of each frame, and the class and size of the leading track."""
+    lead, other = sorted((a, b), key=_claim_to_lead, reverse=True)
     both = Slots.concatenate([lead, other])
     both = both[np.lexsort((-both.score, both.frame))]
     both = both[np.unique(both.frame, return_index=True)[1]]
     n, main = len(both), lead[np.interp(both.frame, lead.frame, np.arange(len(lead))).astype(int)]
     yaw = main.yaw_rad + wrap(2 * (both.yaw_rad - main.yaw_rad)) / 2
-    both = replace(both, category=main.category, size_m=main.size_m, yaw_rad=yaw, still=np.full(n, a.still[0] and b.still[0]))
+    both = replace(
+        both, category=main.category, size_m=main.size_m, yaw_rad=yaw, still=np.full(n, a.still[0] and b.still[0])
+    )
     if both.still[0]:
-        both = replace(both, centre_m=np.column_stack([main.centre_m[:, :2], both.centre_m[:, 2]]), yaw_rad=main.yaw_rad)
+        both = replace(
+            both, centre_m=np.column_stack([main.centre_m[:, :2], both.centre_m[:, 2]]), yaw_rad=main.yaw_rad
+        )
     if family_of(a.category[:1]) != family_of(b.category[:1]):
-        both = replace(both, attribute=np.full(n, tax.RIDDEN))
+        both = replace(both, attribute=np.full(n, tax.WALKING if lead.category[0] == tax.PEDESTRIAN else tax.RIDDEN))
     return resample(both, np.arange(both.frame[0], both.frame[-1] + 1), scans, times_s)
 
 
@@ -90,7 +106,9 @@ def merge(slots: Slots, scans: list[Scan], times_s: Float[ndarray, " frames"]) -
     """Join tracks that coincide in most of their shared frames: duplicates, fragments, and riders with their cycles."""
     for _ in range(3):
         tracks, (a, b), family = list(slots.tracks()), _clashes(slots), family_of(slots.category)
-        joinable = (family[a] == family[b]) | ((family[a] + family[b] == tax.PERSON + tax.CYCLE) & (family[a] < 3) & (family[b] < 3))
+        joinable = (family[a] == family[b]) | (
+            (family[a] + family[b] == tax.PERSON + tax.CYCLE) & (family[a] < 3) & (family[b] < 3)
+        )
         a, b = a[joinable], b[joinable]
         pair = np.sort([slots.track[a], slots.track[b]], axis=0)
         ranked = []

@@ -11,7 +11,7 @@ from numpy.random import Generator
 from scipy.special import expit
 
 from .. import taxonomy as tax
-from ..geometry import CORNER_SIGNS, Pose, project, transform, turn
+from ..geometry import CORNER_SIGNS, Pose, overlaps_2d, project, transform, turn
 from ..scene import Detections
 from . import raycast as rc
 from .rig import Camera
@@ -38,7 +38,7 @@ class NoisyDetector:
 
     def __init__(self, world: World, rng: Generator) -> None:
         self.world, self.rng = world, rng
-        self.skill, self.jitter, self.noisiness = rng.normal(0, 0.6), rng.uniform(0.7, 1.4), rng.uniform(0.3, 1.5)
+        self.skill, self.jitter, self.noisiness = rng.normal(0, 0.6), rng.uniform(0.7, 1.4), rng.uniform(0.4, 2.0)
         targets = []
         for body, shape in enumerate(world.street.shapes):
             solids = world.solids[world.first_solid[body] : world.first_solid[body + 1]]
@@ -49,10 +49,16 @@ class NoisyDetector:
                 targets.append((body, self._probes(solids[: shape.rider_from]), classes, rng.normal(0, 0.8)))
                 if shape.rider_from:
                     targets.append((body, self._probes(solids[shape.rider_from :]), _CONFUSION[tax.PEDESTRIAN], 0.0))
+                elif shape.category == tax.PEDESTRIAN and rng.random() < 0.2 * self.noisiness:
+                    legs = self._probes(solids) * [rng.uniform(1, 2.5), rng.uniform(1, 2), rng.uniform(0.5, 0.8)]
+                    targets.append((body, legs, _CONFUSION[tax.BICYCLE], rng.normal(-3.5, 1.3)))
             elif shape.looks_like >= 0 and rng.random() < 0.22 * self.noisiness:
                 probes = self._probes(solids[:1])
                 probes[:, 2] = np.clip(probes[:, 2], 0, rng.uniform(1.4, 3))
-                targets.append((body, probes, _CONFUSION[shape.looks_like], rng.normal(-5.5, 1.2)))
+                mistaken = (
+                    tax.BICYCLE if shape.looks_like == tax.PEDESTRIAN and rng.random() < 0.15 else shape.looks_like
+                )
+                targets.append((body, probes, _CONFUSION[mistaken], rng.normal(-4.8, 1.3)))
         self.body = np.array([target[0] for target in targets], int)
         self.probes = np.array([target[1] for target in targets]).reshape(-1, _PROBES, 3)
         # The mistakes about one object repeat from frame to frame.
@@ -72,7 +78,9 @@ class NoisyDetector:
         outermost = flat[(np.concatenate([CORNER_SIGNS, np.eye(3), -np.eye(3)]) @ flat.T).argmax(1)]
         bulk = solids[:, 3:6].prod(1)
         chosen = self.rng.choice(len(solids), _PROBES - len(outermost), p=bulk / bulk.sum())
-        return np.concatenate([outermost, np.einsum("nc,ncd->nd", self.rng.dirichlet([0.25] * 8, len(chosen)), corners[chosen])])
+        return np.concatenate(
+            [outermost, np.einsum("nc,ncd->nd", self.rng.dirichlet([0.25] * 8, len(chosen)), corners[chosen])]
+        )
 
     def __call__(self, camera: Camera, world_from_camera: Pose, time_s: float) -> Detections:
         rng, bodies, origin = self.rng, self.world.bodies(time_s), world_from_camera[:3, 3].copy()
@@ -87,12 +95,17 @@ class NoisyDetector:
         distance = np.linalg.norm(points - origin, axis=-1)
         rays = ((points - origin) / distance[..., None]).reshape(-1, 3)
         hits = rc.cast(self.world.terrain, bodies, origin, rays, _SIGHT_M + 10, int(rng.integers(2**31)))
-        clear = (hits.body.reshape(depth.shape) == body[:, None]) | (hits.distance_m.reshape(depth.shape) > distance - 0.3)
+        clear = (hits.body.reshape(depth.shape) == body[:, None]) | (
+            hits.distance_m.reshape(depth.shape) > distance - 0.3
+        )
         clear &= depth > 0.2
         visible = (clear & (pixels > 0).all(-1) & (pixels < limits).all(-1)).mean(1)
         # A detector guesses a little of what is hidden.
         clear |= (depth > 0.2) & (rng.random((len(near), 1)) < 0.2 * visible[:, None] ** 0.5)
-        low, high = np.where(clear[..., None], pixels, np.inf).min(1), np.where(clear[..., None], pixels, -np.inf).max(1)
+        low, high = (
+            np.where(clear[..., None], pixels, np.inf).min(1),
+            np.where(clear[..., None], pixels, -np.inf).max(1),
+        )
         seen = visible > 0.04
         xyxy, near, visible = np.clip(np.hstack([low, high]), 0, np.tile(limits, 2))[seen], near[seen], visible[seen]
         category = (rng.random((len(near), 1)) > self.classes[near]).sum(1).clip(0, 5)
@@ -104,11 +117,15 @@ class NoisyDetector:
         found = rng.random(len(near)) < 0.98 * expit(1.0 * logit + 0.6)
         true = Detections(xyxy, category, expit(logit))[found]
         spread = self.jitter * (0.025 + 0.1 * (1 - true.score) + 0.04 * (1 - visible[found]))
-        doubled = true[rng.integers(len(true), size=rng.poisson(0.55 * self.noisiness * len(true)))] if len(true) else true
+        doubled = (
+            true[rng.integers(len(true), size=rng.poisson(0.55 * self.noisiness * len(true)))] if len(true) else true
+        )
         doubled = doubled[rng.random(len(doubled)) < 1.35 - doubled.score**8]
         parts = [self._shaken(true, spread, camera), self._doubts(self._shaken(doubled, np.array(0.25), camera))]
-        result = Detections.concatenate([*parts, self._doubts(self._phantoms(camera))])
-        result = Detections(np.clip(result.xyxy_px, 0, np.tile(limits, 2)).astype(np.float32), result.category, result.score)
+        result = Detections.concatenate([*parts, self._doubts(self._fused(true)), self._doubts(self._phantoms(camera))])
+        result = Detections(
+            np.clip(result.xyxy_px, 0, np.tile(limits, 2)).astype(np.float32), result.category, result.score
+        )
         return result[(result.score > 0.2) & (result.xyxy_px[:, 2:] - result.xyxy_px[:, :2] > 1).all(1)]
 
     def _shaken(self, boxes: Detections, spread: ndarray, camera: Camera) -> Detections:
@@ -117,6 +134,17 @@ class NoisyDetector:
         std = np.hypot(spread[..., None] * size * [1, 0.6, 1, 0.7], floor_px)
         noise = 0.8 * std * self.rng.standard_t(4, size.shape) + 0.4 * floor_px * [-1, -1, 1, 1]
         return Detections(boxes.xyxy_px + noise, boxes.category, boxes.score)
+
+    def _fused(self, boxes: Detections) -> Detections:
+        """One box around two objects that overlap in the image."""
+        family = tax.FAMILY[boxes.category]
+        touching = np.triu(overlaps_2d(boxes.xyxy_px, boxes.xyxy_px)[0] > 0.12, 1) & (family == family[:, None])
+        a, b = np.nonzero(touching & (self.rng.random(touching.shape) < 0.12 * self.noisiness))
+        low, high = (
+            np.minimum(boxes.xyxy_px[a, :2], boxes.xyxy_px[b, :2]),
+            np.maximum(boxes.xyxy_px[a, 2:], boxes.xyxy_px[b, 2:]),
+        )
+        return Detections(np.hstack([low, high]), boxes.category[a], boxes.score[a])
 
     def _doubts(self, boxes: Detections) -> Detections:
         return Detections(boxes.xyxy_px, boxes.category, expit(self.rng.normal(-0.3, 1.2, len(boxes))))
@@ -128,5 +156,7 @@ class NoisyDetector:
         category = rng.choice(6, count, p=[0.42, 0.06, 0.02, 0.4, 0.07, 0.03])
         height = rng.lognormal(3.5, 0.6, count) * camera.width / _NETWORK_WIDTH_PX
         half = np.stack([height * np.array([1.6, 1.3, 1.4, 0.42, 0.9, 0.9])[category], height], 1) / 2
-        centre = np.stack([rng.uniform(0, camera.width, count), camera.height / 2 + height * rng.normal(0.25, 0.5, count)], 1)
+        centre = np.stack(
+            [rng.uniform(0, camera.width, count), camera.height / 2 + height * rng.normal(0.25, 0.5, count)], 1
+        )
         return Detections(np.hstack([centre - half, centre + half]), category, np.zeros(count))

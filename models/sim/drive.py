@@ -30,7 +30,9 @@ class SimulatedDrive:
         street_rng, rig_rng, self._detector_rng, rng = np.random.default_rng(seed).spawn(4)
         self.world = World(lay_out(street_rng, frames / rate_hz), street_rng)
         self.rig = random_rig(rig_rng, cameras, image_width)
-        self._map_from_world = pose_from(Rotation.from_euler("z", rng.uniform(0, 7)), np.append(rng.uniform(0, 3000, 2), 0))
+        self._map_from_world = pose_from(
+            Rotation.from_euler("z", rng.uniform(0, 7)), np.append(rng.uniform(0, 3000, 2), 0)
+        )
         self._drift = rng.uniform(0.2, 1.5) * np.array([0.002, 0.002, 0.0015, 0.06, 0.06, 0.03])
         self._drift_rate, self._drift_phase = rng.uniform(0.2, 1.2, 6), rng.uniform(0, 7, 6)
         self._heightless = rng.random() < 0.4  # as in nuScenes, whose poses all have z = 0
@@ -47,7 +49,9 @@ class SimulatedDrive:
 
     def _logged_pose(self, timestamp_ns: int) -> Pose:
         error = self._drift * np.sin(self._drift_rate * self._time_s(timestamp_ns) + self._drift_phase)
-        pose = self._map_from_world @ self.true_pose(timestamp_ns) @ pose_from(Rotation.from_rotvec(error[:3]), error[3:])
+        pose = (
+            self._map_from_world @ self.true_pose(timestamp_ns) @ pose_from(Rotation.from_rotvec(error[:3]), error[3:])
+        )
         pose[2, 3] *= not self._heightless
         return np.asarray(pose)
 
@@ -61,7 +65,7 @@ class SimulatedDrive:
         sweep = Sweep("LIDAR_TOP", path, now, pose, self.rig.lidar.ego_from_lidar)
         return Frame(f"{self.seed}-{index:06}", now, pose, True, tuple(images), (sweep,))
 
-    def _view(self, image: Image) -> tuple:  # type: ignore[type-arg]
+    def _view(self, image: Image) -> tuple:
         camera = next(camera for camera in self.rig.cameras if camera.name == image.sensor)
         return camera, self.true_pose(image.timestamp_ns) @ camera.ego_from_camera, self._time_s(image.timestamp_ns)
 

@@ -45,23 +45,28 @@ class Hits(NamedTuple):
     normal: Float[ndarray, "n 3"]
 
 
-@njit(cache=True, fastmath=True)
+@njit(cache=True, fastmath=True, inline="always")
 def height_and_slope(waves: ndarray, x: float, y: float) -> tuple[float, float, float]:
     height = dx = dy = 0.0
     for w in range(len(waves)):
-        angle = waves[w, 1] * x + waves[w, 2] * y + waves[w, 3]
-        rise = waves[w, 0] * np.cos(angle)
-        height, dx, dy = height + waves[w, 0] * np.sin(angle), dx + rise * waves[w, 1], dy + rise * waves[w, 2]
+        # Each wave is a pair of parabolas, which is much like a sine and far cheaper.
+        turns = (waves[w, 1] * x + waves[w, 2] * y + waves[w, 3]) / (2 * np.pi)
+        phase = 2 * (turns - np.floor(turns)) - 1
+        rise = waves[w, 0] * (4 - 8 * abs(phase)) / np.pi
+        height, dx, dy = (
+            height + waves[w, 0] * 4 * phase * (1 - abs(phase)),
+            dx + rise * waves[w, 1],
+            dy + rise * waves[w, 2],
+        )
     return height, dx, dy
 
 
 @njit(cache=True, fastmath=True)
-def road_coordinates(terrain: Terrain, x: float, y: float) -> tuple[float, float, bool]:
+def _road_coordinates(road: tuple[float, ...], x: float, y: float) -> tuple[float, float, bool]:
     """Distance along the road, distance to the left of its middle, and whether the place is behind a kerb."""
-    k = terrain.curvature_per_m
-    along, left = np.arctan2(k * x, 1 - k * y) / k, (1 - np.hypot(k * x, 1 - k * y)) / k
-    on_road = terrain.right_kerb_m < left < terrain.left_kerb_m
-    return along, left, not on_road and abs(along - terrain.crossing_at_m) > terrain.crossing_half_width_m
+    k, left_kerb, right_kerb, crossing_at, crossing_half_width = road
+    along, left = np.arctan2(k * x, 1 - k * y) / k, (1 - np.sqrt((k * x) ** 2 + (1 - k * y) ** 2)) / k
+    return along, left, not right_kerb < left < left_kerb and abs(along - crossing_at) > crossing_half_width
 
 
 @njit(cache=True)
@@ -70,30 +75,34 @@ def survey(terrain: Terrain, xy: Float[ndarray, "n 2"]) -> Float[ndarray, "n 6"]
     result = np.empty((len(xy), 6))
     for i in range(len(xy)):
         height, dx, dy = height_and_slope(terrain.waves, xy[i, 0], xy[i, 1])
-        along, left, raised = road_coordinates(terrain, xy[i, 0], xy[i, 1])
+        along, left, raised = _road_coordinates(terrain[:5], xy[i, 0], xy[i, 1])
         result[i] = height + KERB_M * raised, dx, dy, along, left, 1.0 * raised
     return result
 
 
 @njit(cache=True, fastmath=True)
-def _hit_ground(terrain: Terrain, origin: ndarray, dx: float, dy: float, dz: float, limit: float) -> float:
-    distance, lift = 0.0, 0.0
-    for _ in range(12):
-        x, y = origin[0] + distance * dx, origin[1] + distance * dy
-        height, sx, sy = height_and_slope(terrain.waves, x, y)
-        gap = origin[2] + distance * dz - height - lift
-        if abs(gap) < 0.01:
-            if lift > 0 or not road_coordinates(terrain, x, y)[2]:
-                return distance
-            lift, gap = KERB_M, gap - KERB_M
-        distance += min(gap / max(sx * dx + sy * dy - dz, 1e-3), 35.0)
-        if distance > limit + 35.0:
-            break
-    return np.inf
+def _hit_ground(terrain: Terrain, origin: ndarray, directions: ndarray, limit: float) -> ndarray:
+    """Newton's method for each ray, first on the road's surface and then, behind a kerb, on the pavement's."""
+    result, road, waves = np.full(len(directions), limit), terrain[:5], terrain.waves
+    for i in range(len(directions)):
+        distance, lift, dx, dy, dz = 0.0, 0.0, directions[i, 0], directions[i, 1], directions[i, 2]
+        for _ in range(12 if dz < 0.1 else 0):
+            x, y = origin[0] + distance * dx, origin[1] + distance * dy
+            height, sx, sy = height_and_slope(waves, x, y)
+            gap = origin[2] + distance * dz - height - lift
+            if abs(gap) < 0.01:
+                if lift > 0 or not _road_coordinates(road, x, y)[2]:
+                    result[i] = min(distance, limit)
+                    break
+                lift, gap = KERB_M, gap - KERB_M
+            distance += min(gap / max(sx * dx + sy * dy - dz, 1e-3), 35.0)
+            if distance > limit + 35.0:
+                break
+    return result
 
 
-@njit(cache=True, fastmath=True, inline="always")
-def _clip(span: tuple, nx: float, ny: float, nz: float, offset: float, ray: tuple) -> tuple:  # type: ignore[type-arg]
+@njit(cache=True, fastmath=True)
+def _clip(span: tuple, nx: float, ny: float, nz: float, offset: float, ray: tuple) -> tuple:
     """Narrow (enter, leave, normal at entry) of a ray to the half space n.p <= offset."""
     speed, room = nx * ray[3] + ny * ray[4] + nz * ray[5], offset - nx * ray[0] - ny * ray[1] - nz * ray[2]
     if abs(speed) < 1e-9:
@@ -106,8 +115,20 @@ def _clip(span: tuple, nx: float, ny: float, nz: float, offset: float, ray: tupl
     return span
 
 
+@njit(cache=True, fastmath=True)
+def _misses(ray: tuple, x: float, y: float, z: float, hx: float, hy: float, hz: float) -> bool:
+    """Whether a ray's line passes by a box, by separating axes."""
+    ox, oy, oz, dx, dy, dz = ray[0] - x, ray[1] - y, ray[2] - z, ray[3], ray[4], ray[5]
+    aside = abs(ox * dy - oy * dx) > hx * abs(dy) + hy * abs(dx)
+    return bool(
+        aside
+        | (abs(ox * dz - oz * dx) > hx * abs(dz) + hz * abs(dx))
+        | (abs(oy * dz - oz * dy) > hy * abs(dz) + hz * abs(dy))
+    )
+
+
 @njit(cache=True, fastmath=True, inline="always")
-def _hit_solid(solids: ndarray, s: int, gait: float, body_ray: tuple) -> tuple:  # type: ignore[type-arg]
+def _hit_solid(solids: ndarray, s: int, gait: float, body_ray: tuple) -> tuple:
     hx, hy, hz = solids[s, HALF_X], solids[s, HALF_Y], solids[s, HALF_Z]
     swing = solids[s, SWING] * gait
     lean, oz = solids[s, LEAN] + swing, body_ray[2] - solids[s, Z]
@@ -130,7 +151,7 @@ def _hit_solid(solids: ndarray, s: int, gait: float, body_ray: tuple) -> tuple: 
         if span[0] < span[1]:
             corner = hx + hy - solids[s, BEVEL]
             span = _clip(_clip(span, 1.0, sign, 0.0, corner, ray), -1.0, sign, 0.0, corner, ray)
-    return span
+    return span[0], span[1], span[2], span[3], span[4]
 
 
 @njit(cache=True)
@@ -155,9 +176,10 @@ def _by_sector(bodies: Bodies, origin: ndarray, limit: float) -> tuple[ndarray, 
 @njit(cache=True, fastmath={"contract", "reassoc", "arcp"})
 def cast(terrain: Terrain, bodies: Bodies, origin: ndarray, directions: ndarray, limit_m: float, seed: int) -> Hits:
     """The first hit of each unit direction. A ray passes a solid with the probability in its CLEAR column."""
-    np.random.seed(seed)  # noqa: NPY002
+    np.random.seed(seed)
     n, solids = len(directions), bodies.solids
-    distance, body, solid, normal = np.empty(n), np.full(n, SKY), np.zeros(n, np.int64), np.zeros((n, 3))
+    distance = _hit_ground(terrain, origin, directions, limit_m)
+    body, solid, normal = np.full(n, SKY), np.zeros(n, np.int64), np.zeros((n, 3))
     listed, counts, nearest = _by_sector(bodies, origin, limit_m)
     cos, sin, start = np.cos(bodies.yaw_rad), np.sin(bodies.yaw_rad), origin - bodies.base_m
     start_x, start_y = cos * start[:, 0] + sin * start[:, 1], cos * start[:, 1] - sin * start[:, 0]
@@ -165,10 +187,9 @@ def cast(terrain: Terrain, bodies: Bodies, origin: ndarray, directions: ndarray,
     extent, slope, first_solid, gait = bodies.extent_m, bodies.slope, bodies.first_solid, bodies.gait
     for i in range(n):
         dx, dy, dz = directions[i, 0], directions[i, 1], directions[i, 2]
-        best = _hit_ground(terrain, origin, dx, dy, dz, limit_m) if dz < 0.1 else np.inf
+        best = distance[i]
         if best < limit_m:
             body[i], normal[i, 2] = GROUND, 1.0
-        best = min(best, limit_m)
         sector = int((np.arctan2(dy, dx) + np.pi) * _SECTORS / (2 * np.pi)) % _SECTORS
         for k in range(counts[sector]):
             b = listed[sector, k]
@@ -176,12 +197,12 @@ def cast(terrain: Terrain, bodies: Bodies, origin: ndarray, directions: ndarray,
                 break
             up = dz - slope[b, 0] * dx - slope[b, 1] * dy
             ray = start_x[b], start_y[b], start_z[b], cos[b] * dx + sin[b] * dy, cos[b] * dy - sin[b] * dx, up
-            span = _clip(_clip((0.0, best, 0.0, 0.0, 1.0), 0.0, 0.0, 1.0, extent[b, 2], ray), 0.0, 0.0, -1.0, 1.0, ray)
-            for sign in (-1.0, 1.0):
-                span = _clip(_clip(span, sign, 0.0, 0.0, extent[b, 0], ray), 0.0, sign, 0.0, extent[b, 1], ray)
-            if span[0] >= span[1]:
+            if _misses(ray, 0.0, 0.0, extent[b, 2] / 2, extent[b, 0], extent[b, 1], extent[b, 2] / 2 + 0.3):
                 continue
             for s in range(first_solid[b], first_solid[b + 1]):
+                reach = solids[s, HALF_X] + (abs(solids[s, LEAN]) + 2 * abs(solids[s, SWING])) * solids[s, HALF_Z]
+                if _misses(ray, solids[s, X], solids[s, Y], solids[s, Z], reach, solids[s, HALF_Y], solids[s, HALF_Z]):
+                    continue
                 enter, leave, nx, ny, nz = _hit_solid(solids, s, gait[b], ray)
                 if not 0 < enter < min(leave, best) or (solids[s, CLEAR] and np.random.random() < solids[s, CLEAR]):
                     continue
@@ -189,7 +210,10 @@ def cast(terrain: Terrain, bodies: Bodies, origin: ndarray, directions: ndarray,
                     enter += min(np.random.exponential(0.2), leave - enter)
                 if enter < best:
                     best, body[i], solid[i], length = enter, b, s, np.sqrt(nx * nx + ny * ny + nz * nz)
-                    normal[i, 0], normal[i, 1] = (cos[b] * nx - sin[b] * ny) / length, (sin[b] * nx + cos[b] * ny) / length
+                    normal[i, 0], normal[i, 1] = (
+                        (cos[b] * nx - sin[b] * ny) / length,
+                        (sin[b] * nx + cos[b] * ny) / length,
+                    )
                     normal[i, 2] = nz / length
         distance[i] = best
     return Hits(distance, body, solid, normal)

@@ -59,7 +59,7 @@ _BODIES = {
     "minivan": (4.9, 1.92, 1.8, 0.58, 0.17, 0.01, 0.25),
     "van": (5.1, 1.95, 2.05, 0.56, 0.14, 0.0, 0.1),
     "pickup": (5.65, 2.0, 1.92, 0.66, 0.24, 0.33, 0.1),
-    "high van": (6.0, 2.05, 2.55, 0.5, 0.13, 0.0, 0.05),
+    "high van": (5.7, 2.03, 2.45, 0.5, 0.13, 0.0, 0.05),
 }
 _LARGE_CARS = np.array([0.02, 0.08, 0.33, 0.05, 0.28, 0.14, 0.07, 0.03])
 _SMALL_CARS = np.array([0.2, 0.3, 0.17, 0.13, 0.1, 0.02, 0.04, 0.04])
@@ -67,7 +67,7 @@ _SMALL_CARS = np.array([0.2, 0.3, 0.17, 0.13, 0.1, 0.02, 0.04, 0.04])
 
 def _light_vehicle(rng: Generator, category: int, style: str) -> Shape:
     length, width, height, waist, bonnet, boot, rear_run = np.array(_BODIES[style]) * rng.normal(
-        1, [0.04, 0.025, 0.035, 0.04, 0.1, 0.15, 0.2]
+        1, [0.045, 0.025, 0.045, 0.04, 0.1, 0.15, 0.2]
     )
     shape, paint, nose, waist = Shape(category), _paint(rng), length / 2, waist * height
     floor, bumper, bevel = rng.uniform(0.17, 0.3), waist * rng.uniform(0.62, 0.8), rng.uniform(0.15, 0.42)
@@ -91,17 +91,19 @@ def _light_vehicle(rng: Generator, category: int, style: str) -> Shape:
         seat = screen - 1.55
         shape.add((seat - 0.08, seat + 0.08), (side * 0.22, side * 0.52), (waist, waist + 0.3), RUBBER)
     shape.add_wheels([nose - 0.19 * length, 0.21 * length - nose], width - 0.02, 0.2 * min(height, 1.9) + 0.03)
-    return shape.labelled(rng, [length, width, height], [0.08, 0.11, 0.08])
+    return shape.labelled(rng, [length, width, height], [0.08, 0.1, 0.11])
 
 
 def car(rng: Generator, small_share: float) -> Shape:
     styles = list(_BODIES)[: len(_LARGE_CARS)]
+    if rng.random() < 0.02:  # annotators disagree on these
+        return _light_vehicle(rng, CAR, "high van")
     return _light_vehicle(rng, CAR, rng.choice(styles, p=small_share * _SMALL_CARS + (1 - small_share) * _LARGE_CARS))
 
 
 def truck(rng: Generator) -> Shape:
     if rng.random() < 0.4:
-        shape = _light_vehicle(rng, TRUCK, rng.choice(["pickup", "high van"], p=[0.6, 0.4]))
+        shape = _light_vehicle(rng, TRUCK, rng.choice(["pickup", "high van"], p=[0.75, 0.25]))
         shape.looks_like = CAR
         return shape
     scale = rng.beta(1.5, 2.0)
@@ -124,7 +126,9 @@ def bus(rng: Generator) -> Shape:
     width, height = (2.55, rng.choice([3.1, 3.3, 3.6, 4.3], p=[0.4, 0.3, 0.2, 0.1])) if length > 9 else (2.25, 2.8)
     shape, paint, nose = Shape(BUS), _paint(rng), length / 2
     shape.add((-nose, nose), width, (0.3, 1.35), paint, bevel=0.15)
-    shape.add((-nose, nose), width - 0.04, (1.35, height - 0.6), GLASS, front=0.2, bevel=0.15, clear=rng.uniform(0.3, 0.8))
+    shape.add(
+        (-nose, nose), width - 0.04, (1.35, height - 0.6), GLASS, front=0.2, bevel=0.15, clear=rng.uniform(0.3, 0.8)
+    )
     shape.add((-nose, nose - 0.2), width - 0.04, (height - 0.6, height), paint, front=0.2, side=0.15, bevel=0.15)
     shape.add((-nose, 0.5 - nose), width, (1.35, height - 0.5), paint, bevel=0.15)
     for x in np.arange(1.8 - nose, nose - 1, 1.5):
@@ -143,7 +147,9 @@ def _add_person(shape: Shape, rng: Generator, x: float, hip: float, height: floa
     shape.add(chest, 0.38 * girth, (hip - rng.uniform(0.05, 0.25), top - 0.26), coat, bevel=0.08, lean=stoop * 0.5)
     for side in (-1, 1):
         legs = side * 0.02, side * 0.18 * girth
-        shape.add((x + reach - 0.08, x + reach + 0.08), legs, (pose.get("feet", 0.0), hip), trousers, swing=side * swing)
+        shape.add(
+            (x + reach - 0.08, x + reach + 0.08), legs, (pose.get("feet", 0.0), hip), trousers, swing=side * swing
+        )
         arms, hands = (side * 0.19 * girth, side * (0.19 * girth + 0.09)), neck + reach
         shape.add((hands - 0.05, hands + 0.05), arms, (hip - 0.1, top - 0.32), coat, swing=-side * swing * 0.7)
     if rng.random() < 0.3:
@@ -152,14 +158,22 @@ def _add_person(shape: Shape, rng: Generator, x: float, hip: float, height: floa
 
 
 def pedestrian(rng: Generator, walking: bool) -> Shape:
-    height = rng.normal(1.7, 0.09) if rng.random() < 0.95 else rng.uniform(1.0, 1.5)
+    height = rng.normal(1.7, 0.09) if rng.random() < 0.93 else rng.uniform(1.0, 1.5)
     shape = Shape(PEDESTRIAN, sitting=not walking and rng.random() < 0.12)
     hip, reach = (0.48, 0.3) if shape.sitting else (0.52 * height, 0.0)
     top = _add_person(shape, rng, -reach / 2, hip, height, swing=0.36 * walking, stoop=rng.uniform(0, 0.2), reach=reach)
     if rng.random() < 0.2:
         shape.add((-0.18, 0.18), (0.24, 0.36), (0.4, 0.8), _paint(rng))
-    length = 0.7 if walking or shape.sitting else 0.52
-    return shape.labelled(rng, [length * height / 1.7, 0.57 * height / 1.7, top], [0.1, 0.1, 0.07])
+    if rng.random() < 0.06:  # a pram, trolley or dog, which is no part of the label
+        shape.add(
+            (0.45, rng.uniform(0.8, 1.3)),
+            rng.uniform(0.2, 0.55),
+            (0.15, rng.uniform(0.5, 1.05)),
+            _paint(rng),
+            clear=0.3,
+        )
+    length = 0.62 if walking or shape.sitting else 0.5
+    return shape.labelled(rng, [length * height / 1.7, 0.55 * height / 1.7, top], [0.1, 0.1, 0.07])
 
 
 def cycle(rng: Generator, category: int, ridden: bool) -> Shape:
@@ -185,7 +199,20 @@ def cycle(rng: Generator, category: int, ridden: bool) -> Shape:
 def block(rng: Generator, length_m: float, width_m: float, height_m: float, clear: float = 0.0) -> Shape:
     """A building, wall, fence or container."""
     shape = Shape()
-    shape.add((-length_m / 2, length_m / 2), width_m, (-0.6, height_m), tuple(rng.uniform(0.4, 0.75) * rng.uniform(0.8, 1.1, 3)), clear=clear)
+    shape.add(
+        (-length_m / 2, length_m / 2),
+        width_m,
+        (-0.6, height_m),
+        tuple(rng.uniform(0.4, 0.75) * rng.uniform(0.8, 1.1, 3)),
+        clear=clear,
+    )
+    return shape
+
+
+def doorway(rng: Generator) -> Shape:
+    """A pillar, drainpipe, poster or shop dummy against a wall."""
+    shape = block(rng, rng.uniform(0.2, 0.8), rng.uniform(0.1, 0.45), rng.choice([rng.uniform(1.0, 2.0), 4.0]))
+    shape.looks_like = PEDESTRIAN
     return shape
 
 
@@ -200,7 +227,9 @@ def shrub(rng: Generator, length_m: float, width_m: float, height_m: float) -> S
 def furniture(rng: Generator) -> Shape:
     """One of the small things that line a street."""
     shape, paint, u = Shape(looks_like=PEDESTRIAN), _paint(rng), rng.uniform
-    kind = rng.choice(["tree", "pole", "sign", "post", "bin", "bench", "cone", "shrub", "skip", "shelter"], p=_FURNITURE)
+    kind = rng.choice(
+        ["tree", "pole", "sign", "post", "bin", "bench", "cone", "shrub", "skip", "shelter"], p=_FURNITURE
+    )
     if kind in ("tree", "pole", "sign", "post"):
         radius, height = {
             "tree": (u(0.07, 0.3), u(2.0, 4.0)),
@@ -211,7 +240,9 @@ def furniture(rng: Generator) -> Shape:
         shape.add((-radius, radius), 2 * radius, (0, height), (0.3, 0.24, 0.2), bevel=0.55 * radius)
         if kind == "tree":
             crown, green = u(1.0, 3.5), (0.15, u(0.25, 0.45), 0.12)
-            shape.add((-crown, crown), 2 * crown, (height - 0.3, height + 1.6 * crown), green, round=1, clear=u(0.2, 0.7))
+            shape.add(
+                (-crown, crown), 2 * crown, (height - 0.3, height + 1.6 * crown), green, round=1, clear=u(0.2, 0.7)
+            )
         elif kind == "sign":
             shape.add((-0.06, 0.06), u(0.2, 0.8), (height - u(0.3, 0.9), height), paint)
     elif kind == "bin":

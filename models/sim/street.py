@@ -64,11 +64,13 @@ class _Builder:
         self.ego_travel_m = self.travel(self.top_speed_mps * u(0.5, 1)) * (rng.random() < 0.92)
         self.span_m = -_SIGHT_M * 0.8, self.ego_travel_m[-1] + _SIGHT_M
         curvature = min(np.exp(u(np.log(1e-4), np.log(0.012))), 2.6 / self.span_m[1]) * rng.choice([-1, 1])
-        wave_lengths, bearings = np.array([u(300, 900), u(90, 200), u(25, 60)]), u(0, 2 * np.pi, 3)
-        slopes, numbers = np.array([0.07, 0.025, 0.012]) * rng.random(3) ** 2, 2 * np.pi / wave_lengths
+        wave_lengths, bearings = np.array([u(300, 900), u(90, 200), u(18, 60)]), u(0, 2 * np.pi, 3)
+        slopes, numbers = np.array([0.07, 0.025, 0.025]) * rng.random(3) ** 2, 2 * np.pi / wave_lengths
         waves = np.stack([slopes / numbers, numbers * np.cos(bearings), numbers * np.sin(bearings), u(0, 7, 3)], 1)
         crossing = u(-10, self.span_m[1] - 60) if rng.random() < 0.7 else 1e5
-        self.terrain = Terrain(curvature, self.kerbs_m[1], -self.kerbs_m[-1], crossing, u(5.5, 8.5), waves)
+        self.terrain = Terrain(
+            float(curvature), float(self.kerbs_m[1]), -float(self.kerbs_m[-1]), crossing, u(5.5, 8.5), waves
+        )
         ego = self.path(self.ego_travel_m, lanes[self.ego_lane] + self.sway(0.3), 0.0)
         self.street = Street(self.terrain, lanes, ego)
         self.paths, self.halves, self.count = np.empty((64, *ego.shape)), np.empty((64, 2)), 1
@@ -81,17 +83,21 @@ class _Builder:
         if self.rng.random() < stop_share:
             moving_s = np.abs(self.times_s - u(-2, self.times_s[-1] + 2)) - u(0.5, 7)
             speed = np.minimum(speed, u(1.0, 2.5) * np.maximum(moving_s, 0))
-        return np.cumsum(speed) * STEP_S
+        return np.asarray(np.cumsum(speed) * STEP_S)
 
     def sway(self, amplitude_m: float) -> ndarray:
-        return self.rng.normal(0, amplitude_m) * np.sin(self.times_s * self.rng.uniform(0.1, 0.6) + self.rng.uniform(0, 7))
+        return np.asarray(
+            self.rng.normal(0, amplitude_m) * np.sin(self.times_s * self.rng.uniform(0.1, 0.6) + self.rng.uniform(0, 7))
+        )
 
     def path(self, along_m: ndarray | float, left_m: ndarray | float, yaw_rad: ndarray | float) -> Path:
         k, zeros = self.terrain.curvature_per_m, np.zeros_like(self.times_s)
         angle, radius = k * along_m + zeros, 1 / k - left_m
         return np.stack([radius * np.sin(angle), 1 / k - radius * np.cos(angle), angle + yaw_rad], 1)
 
-    def steered(self, along_m: float, left_m: float, yaw_rad: float, travel_m: ndarray, turn_rad: float, radius_m: float) -> Path:
+    def steered(
+        self, along_m: float, left_m: float, yaw_rad: float, travel_m: ndarray, turn_rad: float, radius_m: float
+    ) -> Path:
         """A path that passes a place at a random moment, and begins a turn there."""
         beyond = travel_m - self.rng.choice(travel_m)
         yaw = yaw_rad + np.sign(turn_rad) * np.clip(beyond / radius_m, 0, abs(turn_rad))
@@ -102,7 +108,9 @@ class _Builder:
 
     def place(self, shape: Shape, path: Path, parked: bool = True) -> bool:
         """Add a body unless it would run into another."""
-        half = shape.size_m[:2] / 2 * 0.9 if shape.category >= 0 else np.abs(shape.solids[0][:2]) + shape.solids[0][3:5]
+        half = (
+            shape.size_m[:2] / 2 - 0.11 if shape.category >= 0 else np.abs(shape.solids[0][:2]) + shape.solids[0][3:5]
+        )
         if _collides(path, half, self.paths[: self.count], self.halves[: self.count]):
             return False
         if self.count == len(self.paths):
@@ -119,12 +127,18 @@ class _Builder:
         if rng.random() > self.rare_share:
             return shapes.car(rng, self.small_share)
         kind = rng.choice(3, p=[0.42, 0.28, 0.3] if moving else [0.72, 0.1, 0.18])
-        return shapes.truck(rng) if kind == 0 else shapes.bus(rng) if kind == 1 else shapes.cycle(rng, tax.MOTORCYCLE, moving)
+        return (
+            shapes.truck(rng)
+            if kind == 0
+            else shapes.bus(rng)
+            if kind == 1
+            else shapes.cycle(rng, tax.MOTORCYCLE, moving)
+        )
 
     def stations(self, mean_gap_m: float) -> ndarray:
         """Random places along the road, clear of the crossing."""
         along = self.rng.uniform(*self.span_m, self.rng.poisson((self.span_m[1] - self.span_m[0]) / mean_gap_m))
-        return along[~self.in_crossing(along, 0.5)]
+        return np.asarray(along[~self.in_crossing(along, 0.5)])
 
     def in_crossing(self, along_m: ndarray | float, margin_m: float) -> ndarray:
         return np.asarray(np.abs(along_m - self.terrain.crossing_at_m) < self.terrain.crossing_half_width_m + margin_m)
@@ -136,7 +150,11 @@ class _Builder:
             along = self.span_m[0] - travel[-1] * (flow > 0) * (index != self.ego_lane)
             while (along := along + 6.5 + rng.exponential(gap_m)) < self.span_m[1] + travel[-1] * (flow < 0):
                 own = np.interp(self.times_s - u(0, 1), self.times_s, travel) + travel[0] * np.minimum(self.times_s, 0)
-                change = rng.choice([0, 0, 0, 0, 0, -3.3, 3.3]) * (len(self.flow) > 2) / (1 + np.exp(np.clip((rng.choice(own) - own) / 7, -30, 30)))
+                change = (
+                    rng.choice([0, 0, 0, 0, 0, -3.3, 3.3])
+                    * (len(self.flow) > 2)
+                    / (1 + np.exp(np.clip((rng.choice(own) - own) / 7, -30, 30)))
+                )
                 drift = np.arctan2(np.gradient(change), flow * np.gradient(own) + flow * 1e-6)
                 left = lane + rng.normal(0, 0.25) + change
                 self.place(self.vehicle(True), self.path(along + flow * own, left, np.unwrap(drift)), False)
@@ -153,14 +171,18 @@ class _Builder:
             path = self.path(along + flow * self.travel(u(2, 7)), left, np.pi * (flow < 0))
             self.place(shapes.cycle(rng, tax.BICYCLE, True), path, False)
 
-    def parking_row(self, start: tuple[float, float], course_rad: float, length_m: float, yaw_rad: float, taken: float) -> None:
+    def parking_row(
+        self, start: tuple[float, float], course_rad: float, length_m: float, yaw_rad: float, taken: float
+    ) -> None:
         """A row of bays from a place (along, left), with vehicles at a yaw from the row's course."""
         rng, done, slant, width = self.rng, 0.0, abs(np.sin(yaw_rad)), self.rng.uniform(2.35, 2.9)
         while done < length_m:
             shape, across = self.vehicle(False), slant > 0.3
             pitch = width / slant if across else shape.size_m[0] + 0.3 + rng.exponential(0.8)
             if rng.random() < taken:
-                along, left = start + turn(np.array([done + pitch / 2, rng.normal(0, 0.3 if across else 0.13)]), course_rad)
+                along, left = start + turn(
+                    np.array([done + pitch / 2, rng.normal(0, 0.3 if across else 0.13)]), course_rad
+                )
                 yaw = course_rad + yaw_rad + rng.normal(0, 0.035) + np.pi * (rng.random() < (0.35 if across else 0.04))
                 if not self.in_crossing(along, 4):
                     self.place(shape, self.path(along, left, yaw))
@@ -203,9 +225,16 @@ class _Builder:
             left = kerb + (u(0.3, 1.0) if rng.random() < 0.6 else u(1.0, pavement + 8))
             self.place(shapes.furniture(rng), self.path(along, side * left, rng.choice([0, 0, np.pi / 2, u(0, 3)])))
         for along in self.stations(16 / self.rare_share):
-            kind, yaw, left = rng.choice([tax.BICYCLE, tax.MOTORCYCLE]), rng.integers(4) * np.pi / 2, kerb + u(0.8, pavement)
-            for k in range(rng.choice([1, 1, 1, 2, 3])):
-                self.place(shapes.cycle(rng, kind, False), self.path(along + k * u(1.1, 2.4), side * left, yaw + rng.normal(0, 0.2)))
+            kind, yaw, left = (
+                rng.choice([tax.BICYCLE, tax.MOTORCYCLE]),
+                rng.integers(4) * np.pi / 2,
+                kerb + u(0.8, pavement),
+            )
+            for k in range(rng.choice([1, 1, 1, 1, 2, 3])):
+                self.place(
+                    shapes.cycle(rng, kind, False),
+                    self.path(along + k * u(1.1, 2.4), side * left, yaw + rng.normal(0, 0.2)),
+                )
 
     def plot(self, side: int, start_m: float, length_m: float, front_m: float) -> None:
         """What lies behind the pavement: a building, a car park or a green, perhaps with a fence or hedge."""
@@ -223,12 +252,17 @@ class _Builder:
             self.car_park(side, start_m, length_m, front_m, depth)
         elif kind == "green":
             for _ in range(rng.poisson(length_m * depth / 70)):
-                self.place(shapes.furniture(rng), self.path(middle + u(-0.5, 0.5) * length_m, side * (front_m + u(1, depth)), u(0, 3)))
+                self.place(
+                    shapes.furniture(rng),
+                    self.path(middle + u(-0.5, 0.5) * length_m, side * (front_m + u(1, depth)), u(0, 3)),
+                )
         if kind == "building" or rng.random() < 0.7:
             building = shapes.block(rng, length_m * u(0.75, 0.95), 12.0, u(4, 22))
             for x in np.arange(-0.35 * length_m, 0.35 * length_m, u(3, 7))[: 9 * rng.integers(2)]:
                 building.add((x, x + 0.6), 12.7, (0, 4.0), shapes.METAL)
             self.place(building, self.path(middle, side * (front_m + depth + 6.5), 0.0))
+            for x in u(-0.4, 0.4, rng.poisson(1.5)) * length_m:
+                self.place(shapes.doorway(rng), self.path(middle + x, side * (front_m + depth + u(0.0, 0.25)), 0.0))
 
     def people(self, side: int, kerb_m: float, pavement_m: float) -> None:
         rng, u = self.rng, self.rng.uniform
@@ -236,19 +270,25 @@ class _Builder:
             kind = rng.choice(["along", "standing", "across", "wandering"], p=[0.52, 0.24, 0.12, 0.12])
             yaw = rng.integers(2) * np.pi + rng.normal(0, 0.04) + np.pi / 2 * (kind == "across")
             if kind == "across" and self.terrain.crossing_at_m < 1e4:
-                along = self.terrain.crossing_at_m + rng.choice([-1, 1]) * (self.terrain.crossing_half_width_m + u(0, 3))
-            yaw, bend = (u(0, 7), u(-2, 2)) if kind == "wandering" else (yaw, rng.choice([0, 0, 0, 0, u(-1.6, 1.6)]))
+                along = self.terrain.crossing_at_m + rng.choice([-1, 1]) * (
+                    self.terrain.crossing_half_width_m + u(0, 3)
+                )
+            yaw, bend = (
+                (u(0, 7), u(-2, 2))
+                if kind == "wandering"
+                else (yaw, rng.choice([0, 0, u(-0.3, 0.3), u(-0.3, 0.3), u(-1.6, 1.6)]))
+            )
             speed = rng.normal(1.33, 0.22) if rng.random() < 0.96 else u(2, 3.3)
             travel = self.travel(speed, 0.15) * (kind != "standing")
             lead = self.steered(along, side * (kerb_m + u(0.5, pavement_m)), yaw, travel, bend, u(1, 5))
             for k in range(rng.choice([1, 2, 3, 5], p=[0.55, 0.27, 0.11, 0.07])):
-                offset = np.array([rng.normal(0, 0.25) - 1.1 * (k // 3), [0, 0.72, -0.72][k % 3] * u(0.9, 1.4)])
+                offset = np.array([rng.normal(0, 0.25) - 1.1 * (k // 3), [0, 1, -1][k % 3] * u(0.52, 0.95)])
                 path = lead.copy()
                 path[:, :2] += turn(offset, lead[0, 2])
                 if kind == "standing":
                     path[:, 2] = u(0, 7)
                 else:
-                    path[:, :2] += np.stack([self.sway(0.15), self.sway(0.15)], 1)
+                    path[:, :2] += np.stack([self.sway(0.08), self.sway(0.08)], 1)
                 self.place(shapes.pedestrian(rng, kind != "standing"), path, False)
 
 

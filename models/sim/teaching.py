@@ -12,6 +12,7 @@ from scipy.special import expit
 from .. import taxonomy as tax
 from ..drive import DriveLog
 from ..geometry import transform
+from ..propose.slots import groups
 from ..scene import Boxes, Detections
 from .drive import SimulatedDrive, simulate
 
@@ -37,16 +38,26 @@ def third_party_boxes(drive: SimulatedDrive, rng: Generator) -> Boxes:
     for index, frame in enumerate(drive.log.frames):
         chosen = decoys[rng.random(len(decoys)) < 0.25]
         size = tax.TYPICAL_SIZE_M[decoy_class[chosen]]
-        centre = transform(np.linalg.inv(drive.true_pose(frame.timestamp_ns)), world.bodies(0.0).base_m[chosen] + size * [0, 0, 0.5])
+        centre = transform(
+            np.linalg.inv(drive.true_pose(frame.timestamp_ns)), world.bodies(0.0).base_m[chosen] + size * [0, 0, 0.5]
+        )
         names, yaw = np.array(tax.CLASSES)[decoy_class[chosen]], rng.uniform(0, 7, len(chosen))
         parts.append(Boxes.of(np.full(len(chosen), index), names, centre, size, yaw, track=chosen))
     boxes = Boxes.concatenate(parts)
     n, points = len(boxes), boxes.num_points.clip(0)
     habit = rng.normal(0, 1, (len(world.category), 7))[boxes.track]
     noise = 0.6 * habit + 0.7 * rng.standard_t(4, (n, 7))
-    logit = np.where(boxes.num_points < 0, -2.3, np.minimum(0.75 * np.log(points + 0.3) - 0.6, 1.7)) + 0.55 * noise[:, 6] + skill
+    logit = (
+        np.where(boxes.num_points < 0, -2.3, np.minimum(0.75 * np.log(points + 0.3) - 0.6, 1.7))
+        + 0.55 * noise[:, 6]
+        + skill
+    )
     spread = (0.025 + 0.13 / np.sqrt(points + 0.5))[:, None] * np.exp(-skill / 2)
-    along = np.stack([np.cos(boxes.yaw_rad), np.sin(boxes.yaw_rad), np.zeros(n)], 1) * rng.normal(0, 0.35, (n, 1)) * boxes.size_m[:, :1]
+    along = (
+        np.stack([np.cos(boxes.yaw_rad), np.sin(boxes.yaw_rad), np.zeros(n)], 1)
+        * rng.normal(0, 0.35, (n, 1))
+        * boxes.size_m[:, :1]
+    )
     flipped = rng.random(n) < 0.03 + 0.25 / np.sqrt(points + 1)
     boxes = Boxes.of(
         boxes.frame,
@@ -59,19 +70,33 @@ def third_party_boxes(drive: SimulatedDrive, rng: Generator) -> Boxes:
     return boxes[(boxes.score > 0.1) & (np.hypot(*boxes.centre_m[:, :2].T) < 56) & (rng.random(n) < 0.97)]
 
 
+def _as_annotated(truth: Boxes, rng: Generator) -> Boxes:
+    """Annotators label an object from the first to the last frame in which they make it out among the points."""
+    kept = np.zeros(len(truth), bool)
+    for rows in groups(truth.track):
+        if len(seen := truth.frame[rows][truth.num_points[rows] > rng.lognormal(0.1, 0.9)]):
+            kept[rows] = (truth.frame[rows] >= seen.min()) & (truth.frame[rows] <= seen.max())
+    return truth[kept]
+
+
 def lesson(seed: int) -> Lesson:
     rng = np.random.default_rng([seed, 1])
     rate_hz = rng.choice([1.0, 2.0, 5.0, 10.0], p=[0.03, 0.67, 0.15, 0.15])
-    drive = simulate(seed, int(rng.choice([3, 20, 28], p=[0.04, 0.56, 0.4])), rate_hz)
+    drive = simulate(seed, int(rng.choice([3, 14, 20, 32], p=[0.03, 0.42, 0.4, 0.15])), rate_hz)
     frames, detections = list(drive.log.frames), dict(drive.detections)
-    if rng.random() < 0.09:  # no LiDAR, or one that fails on the way
+    if rng.random() < 0.07:  # no LiDAR, or one that fails on the way
         failed = rng.choice([0, rng.integers(len(frames))])
         frames[failed:] = [replace(frame, sweeps=()) for frame in frames[failed:]]
     if rate_hz > 2 and rng.random() < 0.5:  # sweeps between keyframes, whose images are not looked at
         stride = round(rate_hz / 2)
-        frames = [frame if index % stride == 0 else replace(frame, images=(), is_key=False) for index, frame in enumerate(frames)]
+        frames = [
+            frame if index % stride == 0 else replace(frame, images=(), is_key=False)
+            for index, frame in enumerate(frames)
+        ]
     user_boxes = third_party_boxes(drive, rng) if rng.random() < 0.22 else None
     if user_boxes:
         user_boxes = user_boxes[np.array([frame.is_key for frame in frames])[user_boxes.frame]]
     log = replace(drive.log, frames=tuple(frames))
-    return Lesson(log, detections, drive.truth, user_boxes, lambda body: drive.world.surface(body, 3200, seed))
+    return Lesson(
+        log, detections, _as_annotated(drive.truth, rng), user_boxes, lambda body: drive.world.surface(body, 3000, seed)
+    )

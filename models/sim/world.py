@@ -39,7 +39,9 @@ class World:
         self.solids = np.array([solid for shape in street.shapes for solid in shape.solids])
         self.first_solid = np.cumsum([0] + [len(shape.solids) for shape in street.shapes])
         reach = np.abs(self.solids[:, :3]) + self.solids[:, 3:6]
-        reach[:, 0] += (np.abs(self.solids[:, rc.LEAN]) + 2 * np.abs(self.solids[:, rc.SWING])) * self.solids[:, rc.HALF_Z]
+        reach[:, 0] += (np.abs(self.solids[:, rc.LEAN]) + 2 * np.abs(self.solids[:, rc.SWING])) * self.solids[
+            :, rc.HALF_Z
+        ]
         self.extent_m = np.maximum.reduceat(reach, self.first_solid[:-1])
         self.category = np.array([shape.category for shape in street.shapes])
         self.size_m = np.array([shape.size_m for shape in street.shapes])
@@ -53,10 +55,12 @@ class World:
         ground = rc.survey(self.terrain, state[:, :2].copy())
         gait = np.sin(2 * np.pi * state[:, 3] / _STRIDE_M)
         base = np.column_stack([state[:, :2], ground[:, 0]])
-        return rc.Bodies(base, state[:, 2].copy(), ground[:, 1:3].copy(), gait, self.extent_m, self.first_solid, self.solids)
+        return rc.Bodies(
+            base, state[:, 2].copy(), ground[:, 1:3].copy(), gait, self.extent_m, self.first_solid, self.solids
+        )
 
     def velocity_mps(self, time_s: float) -> Float[ndarray, "b 2"]:
-        return (_at(self.paths, time_s + STEP_S) - _at(self.paths, time_s - STEP_S))[:, :2] / (2 * STEP_S)
+        return np.asarray((_at(self.paths, time_s + STEP_S) - _at(self.paths, time_s - STEP_S))[:, :2] / (2 * STEP_S))
 
     def ego_pose(self, time_s: float, ego_height_m: float) -> Pose:
         x, y, yaw = _at(self.street.ego_path[None], time_s)[0]
@@ -88,7 +92,9 @@ class World:
         """Points that LiDARs all around would measure on one body, from the middle of its label."""
         rng, size, found = np.random.default_rng(seed), self.size_m[body], []
         solids, zero = self.first_solid[body : body + 2], np.zeros(1)
-        alone = rc.Bodies(np.array([[0, 0, 50.0]]), zero, np.zeros((1, 2)), zero, self.extent_m[[body]], solids, self.solids)
+        alone = rc.Bodies(
+            np.array([[0, 0, 50.0]]), zero, np.zeros((1, 2)), zero, self.extent_m[[body]], solids, self.solids
+        )
         for bearing in np.arange(8) * np.pi / 4:
             origin = np.array([0, 0, 50 + rng.uniform(1.6, 2.6)]) + turn(np.array([4 + size[0], 0, 0]), bearing)
             directions = (rng.random((count // 8, 3)) - [0.5, 0.5, 0]) * size + alone.base_m - origin
@@ -99,7 +105,9 @@ class World:
 
     def picture(self, camera: Camera, world_from_camera: Pose, time_s: float) -> UInt8[ndarray, "height width 3"]:
         v, u = np.mgrid[: camera.height, : camera.width].reshape(2, -1) + 0.5
-        directions = np.stack([u, v, np.ones_like(u)], 1) @ (world_from_camera[:3, :3] @ np.linalg.inv(camera.intrinsics)).T
+        directions = (
+            np.stack([u, v, np.ones_like(u)], 1) @ (world_from_camera[:3, :3] @ np.linalg.inv(camera.intrinsics)).T
+        )
         directions /= np.linalg.norm(directions, axis=1, keepdims=True)
         bodies, origin = self.bodies(time_s), world_from_camera[:3, 3].copy()
         solids = self.solids.copy()
@@ -125,7 +133,9 @@ class World:
         half = (lanes[1] - lanes[0]) / 2 if len(lanes) > 1 else 1.7
         dashes = (np.abs(left[:, None] - lanes[:-1] - half) < 0.08).any(1) & (along % 9 < 3)
         edges = np.abs(np.abs(left) - lanes[-1] - half) < 0.07
-        return np.asarray((dashes | edges) & (np.abs(along - self.terrain.crossing_at_m) > self.terrain.crossing_half_width_m))
+        return np.asarray(
+            (dashes | edges) & (np.abs(along - self.terrain.crossing_at_m) > self.terrain.crossing_half_width_m)
+        )
 
     def _paving(self, place_m: Float[ndarray, "n 3"]) -> Float[ndarray, "n 3"]:
         raised = rc.survey(self.terrain, place_m[:, :2].copy())[:, 5:]
@@ -136,5 +146,7 @@ class World:
 
 @lru_cache(maxsize=2)
 def _lidar_rays(elevations_rad: tuple[float, ...], columns: int) -> Float[ndarray, "n 3"]:
-    azimuth, elevation = (grid.ravel() for grid in np.meshgrid(np.arange(columns) * 2 * np.pi / columns, elevations_rad))
+    azimuth, elevation = (
+        grid.ravel() for grid in np.meshgrid(np.arange(columns) * 2 * np.pi / columns, elevations_rad)
+    )
     return np.stack([np.cos(elevation) * np.cos(azimuth), np.cos(elevation) * np.sin(azimuth), np.sin(elevation)], 1)

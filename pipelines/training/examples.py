@@ -13,13 +13,14 @@ from safetensors.numpy import load_file, save_file
 
 from ...models import taxonomy as tax
 from ...models.denoiser import Denoiser
+from ...models.denoiser.augmentation import shaken
 from ...models.denoiser.autoencoders import voxelise
 from ...models.denoiser.evidence import Evidence, gather_evidence
 from ...models.denoiser.objective import BatchTargets, Targets, targets_for
 from ...models.denoiser.sampling import starting_slots
 from ...models.geometry import turn
 from ...models.propose import Draft, propose
-from ...models.propose.slots import Slots, groups
+from ...models.propose.slots import Slots
 from ...models.sim.teaching import Lesson
 
 if TYPE_CHECKING:
@@ -36,9 +37,17 @@ class Examples:
     def concatenate(cls, parts: Sequence[Self]) -> Self:
         first_track = np.cumsum([0] + [len(part.evidence.rasters) for part in parts])
         first_shape = np.cumsum([0] + [len(part.shapes) for part in parts])
-        evidence = [replace(part.evidence, track=part.evidence.track + first) for part, first in zip(parts, first_track, strict=False)]
-        targets = [replace(p.targets, body=p.targets.body + first * (p.targets.body >= 0)) for p, first in zip(parts, first_shape, strict=False)]
-        joined = Evidence(*(np.concatenate([getattr(part, field.name) for part in evidence]) for field in fields(Evidence)))
+        evidence = [
+            replace(part.evidence, track=part.evidence.track + first)
+            for part, first in zip(parts, first_track, strict=False)
+        ]
+        targets = [
+            replace(p.targets, body=p.targets.body + first * (p.targets.body >= 0))
+            for p, first in zip(parts, first_shape, strict=False)
+        ]
+        joined = Evidence(
+            *(np.concatenate([getattr(part, field.name) for part in evidence]) for field in fields(Evidence))
+        )
         return cls(joined, Targets.concatenate(targets), np.concatenate([part.shapes for part in parts]))
 
     def save(self, path: Path) -> None:
@@ -61,33 +70,34 @@ class Examples:
         return BatchTargets(*tensors), body.max(1)
 
 
-def _labelled_span(lesson: Lesson, draft: Draft) -> Slots:
-    """The true boxes from the first to the last frame in which each object has points, as annotators draw them."""
-    truth = lesson.truth[np.isin(lesson.truth.category, tax.CLASSES)]
-    kept = np.zeros(len(truth), bool)
-    for rows in groups(truth.track):
-        if len(seen := truth.frame[rows][truth.num_points[rows] != 0]):
-            kept[rows] = (truth.frame[rows] >= seen.min()) & (truth.frame[rows] <= seen.max())
-    return Slots.from_boxes(truth[kept], draft.scans, tax.CLASSES)
-
-
 def _shape(lesson: Lesson, draft: Draft, track: Slots) -> ndarray:
     if lesson.surface:
         return voxelise(2 * lesson.surface(int(track.track[0])) / track.size_m[0])
-    strips = [draft.scans[frame].strip(centre[0], track.size_m[0, 0])[:, :3] for frame, centre in zip(track.frame, track.centre_m, strict=True)]
-    points = np.concatenate([turn(strip - track.centre_m[i], -track.yaw_rad[i]) * 2 / track.size_m[i] for i, strip in enumerate(strips)])
+    strips = [
+        draft.scans[frame].strip(centre[0], track.size_m[0, 0])[:, :3]
+        for frame, centre in zip(track.frame, track.centre_m, strict=True)
+    ]
+    points = np.concatenate(
+        [turn(strip - track.centre_m[i], -track.yaw_rad[i]) * 2 / track.size_m[i] for i, strip in enumerate(strips)]
+    )
     points = points[(np.abs(points) < 1).all(1)]
     return voxelise(np.concatenate([points, points * [1, -1, 1]]))
 
 
-def examples_of(lesson: Lesson, drafter: Denoiser | None, later_step: int, image_encoder: "ImageEncoder | None" = None) -> Examples | None:
-    """The log's proposals, and the slots that `drafter` makes of them in some steps: both are inputs when sampling."""
+def examples_of(
+    lesson: Lesson, drafter: Denoiser | None, later_step: int, image_encoder: "ImageEncoder | None" = None
+) -> Examples | None:
+    """The log's proposals, the slots that `drafter` makes of them in some steps, and those slots shaken."""
     draft = propose(lesson.log, lesson.detections, lesson.user_boxes)
-    truth, stages = _labelled_span(lesson, draft), [starting_slots(draft)]
+    truth, stages = Slots.from_boxes(lesson.truth, draft.scans, tax.CLASSES), [starting_slots(draft)]
     if drafter:
         stages += [slots for slots, _ in islice(drafter.trajectory(draft, stages[0]), later_step)][-1:]
+    stages.append(shaken(stages[-1], draft.times_s, np.random.default_rng(len(truth))))
     # Between keyframes, a source has no labels.
-    labelled, images = np.array([frame.is_key or lesson.surface is not None for frame in lesson.log.frames]), dict[str, torch.Tensor]()
+    labelled, images = (
+        np.array([frame.is_key or lesson.surface is not None for frame in lesson.log.frames]),
+        dict[str, torch.Tensor](),
+    )
     parts = []
     for stage in stages:
         slots = Slots.join(list(stage[labelled[stage.frame]].tracks()), stage)

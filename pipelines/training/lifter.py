@@ -38,7 +38,9 @@ def _view_examples(scan: Scan, view: View, truth: Slots) -> Examples:
     right &= (found.num_points > 0) | ~np.isin(found.detection, found.detection[right & (found.num_points > 0)])
     angle = 2 * (best.yaw_rad - found.bearing_rad)
     offset = turn(best.centre_m[:, :2] - found.seed_m, -found.bearing_rad)
-    target = np.column_stack([offset, np.cos(angle), np.sin(angle), np.log(best.size_m / tax.TYPICAL_SIZE_M[detected.category])])
+    target = np.column_stack(
+        [offset, np.cos(angle), np.sin(angle), np.log(best.size_m / tax.TYPICAL_SIZE_M[detected.category])]
+    )
     return found.features, right, target.astype(np.float32)
 
 

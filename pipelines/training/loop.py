@@ -13,7 +13,8 @@ from numpy import ndarray
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from ...models.denoiser.checkpoint import save_network
+from ...models.denoiser.augmentation import augment
+from ...models.denoiser.checkpoint import load_network, save_network
 from ...models.denoiser.config import Architecture
 from ...models.denoiser.flow import add_noise, training_levels
 from ...models.denoiser.network import Latents, Network
@@ -23,7 +24,7 @@ from .examples import Examples
 
 _LOG_EVERY, _SAVE_EVERY_S = 50, 120.0
 _SORTED_BATCHES = 24
-_EVIDENCE_DROPOUT = 0.1
+_SHORTEST_VEHICLE_M = 2.8
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,11 @@ class Worker:
 def _batches(examples: Examples, packer: Packer, size: int, rng: np.random.Generator) -> Iterator[ndarray]:
     while True:
         windows = rng.permutation(cut_windows(examples.evidence, int(rng.integers(1000))))
+        # Vehicles are the hardest to place, so their windows come up more often. The choice does not look at the
+        # truth, and so leaves the confidence calibrated.
+        small = examples.evidence.anchor[windows[:, 0], 3] < _SHORTEST_VEHICLE_M
+        empty = (examples.evidence.num_patches[windows] * (windows >= 0)).sum(1) < 2
+        windows = windows[(rng.random(len(windows)) < 0.5 ** (1 * small + empty)) | (len(windows) < 4 * size)]
         for chunk in np.array_split(windows, max(len(windows) // (size * _SORTED_BATCHES), 1)):
             batches = packer.batches(chunk[: len(chunk) // size * size or None], size)
             yield from (batches[index] for index in rng.permutation(len(batches)))
@@ -70,7 +76,9 @@ def _fit_autoencoders(network: Network, examples: Examples, steps: int, device: 
         box[::4, :, 6] += 2 * np.pi * torch.rand(len(box[::4]), 1, device=device)
         category[::4] = torch.randint_like(category[::4, :1], 6)
         loss = network.box_autoencoder.loss(box, category, torch.from_numpy(chosen >= 0).to(device))
-        loss = loss + network.shape_autoencoder.loss(_voxels(examples, rng.integers(len(examples.shapes), size=24), device))
+        loss = loss + network.shape_autoencoder.loss(
+            _voxels(examples, rng.integers(len(examples.shapes), size=24), device)
+        )
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
@@ -83,8 +91,12 @@ def _optimisers(network: Network) -> list[torch.optim.Optimizer]:
     named = [(name, value) for name, value in network.named_parameters() if value.requires_grad]
     hidden = {name for name, value in named if name.endswith("weight") and value.ndim == 2 and min(value.shape) >= 32}
     return [
-        torch.optim.Muon([value for name, value in named if name in hidden], weight_decay=0.03, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.AdamW([value for name, value in named if name not in hidden], betas=(0.9, 0.98), weight_decay=0.0, fused=True),
+        torch.optim.Muon(
+            [value for name, value in named if name in hidden], weight_decay=0.08, adjust_lr_fn="match_rms_adamw"
+        ),
+        torch.optim.AdamW(
+            [value for name, value in named if name not in hidden], betas=(0.9, 0.98), weight_decay=0.0, fused=True
+        ),
     ]
 
 
@@ -92,14 +104,18 @@ def _save_state(path: Path, network: Network, optimisers: list[torch.optim.Optim
     tensors = {f"network/{name}": value for name, value in network.state_dict().items()} | {"step": torch.tensor(step)}
     for index, optimiser in enumerate(optimisers):
         state = optimiser.state_dict()["state"]
-        tensors |= {f"{index}/{number}/{name}": value for number, values in state.items() for name, value in values.items()}
+        tensors |= {
+            f"{index}/{number}/{name}": value for number, values in state.items() for name, value in values.items()
+        }
     save_file({name: value.contiguous() for name, value in tensors.items()}, path.with_suffix(".partial"))
     path.with_suffix(".partial").replace(path)
 
 
 def _load_state(path: Path, network: Network, optimisers: list[torch.optim.Optimizer]) -> int:
     tensors = load_file(path)
-    network.load_state_dict({name.removeprefix("network/"): value for name, value in tensors.items() if name.startswith("network/")})
+    network.load_state_dict(
+        {name.removeprefix("network/"): value for name, value in tensors.items() if name.startswith("network/")}
+    )
     for index, optimiser in enumerate(optimisers):
         state: dict[int, dict[str, Tensor]] = defaultdict(dict)
         for key in (key for key in tensors if key.startswith(f"{index}/")):
@@ -109,12 +125,22 @@ def _load_state(path: Path, network: Network, optimisers: list[torch.optim.Optim
     return int(tensors["step"])
 
 
-def train(examples: Examples, architecture: Architecture, schedule: Schedule, folder: Path, worker: Worker) -> None:
-    """Write `weights.safetensors` and `curves.jsonl` to the folder. A run that was cut off there goes on."""
+def train(
+    examples: Examples,
+    architecture: Architecture,
+    schedule: Schedule,
+    folder: Path,
+    worker: Worker,
+    start: Path | None = None,
+) -> None:
+    """Write `weights.safetensors` and `curves.jsonl` to the folder. A run that was cut off there goes on.
+
+    From the weights in `start`, only the denoiser is trained.
+    """
     torch.manual_seed(0)
     device, state_path, first_step = worker.device, folder / "state.safetensors", 0
-    network = Network(architecture).to(device)
-    if not state_path.exists():
+    network = load_network(start, device).train() if start else Network(architecture).to(device)
+    if not start and not state_path.exists():
         _fit_autoencoders(network, examples, schedule.autoencoder_steps, device)
     for autoencoder in (network.box_autoencoder, network.shape_autoencoder):
         autoencoder.requires_grad_(False)
@@ -127,27 +153,31 @@ def train(examples: Examples, architecture: Architecture, schedule: Schedule, fo
     torch.manual_seed(first_step * 1000 + worker.rank)
     batches = _batches(examples, packer, schedule.batch, np.random.default_rng([first_step, worker.rank]))
     folder.mkdir(parents=True, exist_ok=True)
-    totals, started, saved = defaultdict[str, float](float), time.monotonic(), time.monotonic()
+    totals, started, saved = defaultdict[str, list[Tensor]](list), time.monotonic(), time.monotonic()
     for step in range(first_step, schedule.steps):
         windows, progress = next(batches), step / schedule.steps
         batch, (target, bodies) = packer.pack(windows).to(device), examples.targets_of(windows, device)
-        batch.image[torch.rand(len(windows)) < _EVIDENCE_DROPOUT] = 0
+        batch, target = augment(batch, target)
         # A slot without an object borrows another's latents, so that they do not give it away.
         box = torch.where(target.exists[..., None], target.box, target.box.roll(1, 0))
         borrowed = np.where(bodies >= 0, bodies, np.roll(bodies, 1))
         clean = Latents(network.box_autoencoder.encode(box, target.category, batch.valid), shapes[borrowed])
         sigma = training_levels(len(windows), progress, schedule.curriculum).to(device)
         parts = losses(batch, target, clean, model(batch, add_noise(clean, sigma), sigma), architecture.joint)
-        torch.stack(list(parts.values())).sum().backward()  # type: ignore[no-untyped-call]
+        torch.stack(list(parts.values())).sum().backward()
         nn.utils.clip_grad_norm_(network.parameters(), 2.0, foreach=True)
         for optimiser in optimisers:
-            optimiser.param_groups[0]["lr"] = schedule.learning_rate * min((step + 1) / 60, 1, 1.4 * (1 - progress) + 0.01)
+            optimiser.param_groups[0]["lr"] = schedule.learning_rate * min(
+                (step + 1) / 60, 1, 1.4 * (1 - progress) + 0.01
+            )
             optimiser.step()
             optimiser.zero_grad()
         for name, value in parts.items():
-            totals[name] += value.item() / _LOG_EVERY
-        if (step + 1) % _LOG_EVERY == 0:
-            figures = {"step": step + 1, "seconds": round(time.monotonic() - started)} | {name: round(value, 4) for name, value in totals.items()}
+            totals[name].append(value.detach())
+        if (step + 1) % _LOG_EVERY == 0 or step + 1 == schedule.steps:
+            figures = {"step": step + 1, "seconds": round(time.monotonic() - started)} | {
+                name: round(torch.stack(values).mean().item(), 4) for name, values in totals.items()
+            }
             totals.clear()
             worker.report(figures)
             if worker.rank == 0:

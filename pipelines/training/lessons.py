@@ -1,0 +1,78 @@
+"""Fills a folder with training examples, from the simulator or from a source's own annotations."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from multiprocessing import get_context
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from ...models.denoiser import Denoiser
+from ...models.sim.teaching import Lesson, lesson
+from ...storage.digest import digest
+from ..job import Job, Outcome
+from ..plan import Plan
+from ..worker import Worker
+from .examples import examples_of
+
+if TYPE_CHECKING:
+    from ...models.denoiser.image_features import ImageEncoder
+
+
+@cache
+def image_encoder(name: str | None) -> "ImageEncoder | None":
+    if name is None:
+        return None
+    from ...models.denoiser.image_features import ImageEncoder  # transformers takes seconds to import
+
+    return ImageEncoder(name, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+@cache
+def _drafter(weights: Path) -> Denoiser:
+    return Denoiser("joint", torch.device("cpu"), weights)
+
+
+def _simulate(folder: Path, drafter: Path | None, encoder: str | None, seed: int) -> Path:
+    path = folder / f"sim-{seed}.safetensors"
+    if not path.exists():
+        examples = examples_of(
+            lesson(seed), _drafter(drafter) if drafter else None, 1 + seed % 2, image_encoder(encoder)
+        )
+        if examples:
+            examples.save(path)
+    return path
+
+
+def simulate_examples(folder: Path, seeds: Sequence[int], drafter: Path | None, encoder: str | None) -> Iterator[Path]:
+    """A file for each seed, made on all cores. Files that are there already are kept."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with ProcessPoolExecutor(torch.get_num_threads(), get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        yield from pool.map(partial(_simulate, folder, drafter, encoder), seeds)
+
+
+def source_examples(folder: Path, plan: Plan, drafter: Path | None, encoder: str | None) -> Iterator[Path | Outcome]:
+    """A file for each annotated log, or why there is none."""
+    folder.mkdir(parents=True, exist_ok=True)
+    worker = Worker(plan.recipe)
+    for number, job in enumerate(plan.steps()):
+        if not isinstance(job, Job):
+            yield job
+            continue
+        path = folder / f"{digest(job.scene_key(job.file_stamps), encoder)[:24]}.safetensors"
+        if not path.exists():
+            log, detections, user_boxes = worker.evidence(job)
+            truth = plan.source.truth(log)
+            examples = examples_of(
+                Lesson(log, detections, truth, user_boxes),
+                _drafter(drafter) if drafter else None,
+                1 + number % 2,
+                image_encoder(encoder),
+            )
+            if examples is None:
+                yield Outcome(job.log.log_id, "skipped", "has no annotated object of the model's classes")
+                continue
+            examples.save(path)
+        yield path
