@@ -185,7 +185,7 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path)
     parser.add_argument("--judge", type=Path)
     parser.add_argument("--work", type=Path, default=Path("benchmark-work"))
-    parser.add_argument("--drives", type=int, default=16, help="simulated drives, up to 30; default: %(default)s")
+    parser.add_argument("--drives", type=int, default=12, help="simulated drives, up to 30; default: %(default)s")
     arguments = parser.parse_args()
     arguments.parts = arguments.parts or list(PARTS)
     if set(arguments.parts) - set(PARTS) or (

@@ -21,12 +21,12 @@ def _logit(score: Float[ndarray, " n"]) -> Float[ndarray, " n"]:
 
 @dataclass(frozen=True)
 class Calibration:
-    """Platt scaling: a line in logit space. The default is the identity, which training on simulation aims at."""
+    """Platt scaling: a line in logit space. The default is the identity: the model aims at a probability."""
 
-    name: str = "simulation"
+    name: str = "default"
     slope: float = 1.0
     intercept: float = 0.0
-    threshold: float = 0.7
+    threshold: float = 0.75
 
     def __post_init__(self) -> None:
         if not (0 < self.slope < np.inf and np.isfinite(self.intercept) and 0 <= self.threshold <= 1):

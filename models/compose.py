@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 import numpy as np
+from jaxtyping import Bool, Int
+from numpy import ndarray
 
 from . import taxonomy as tax
 from .geometry import transform, turn_yaw, wrap
@@ -15,11 +17,23 @@ from .propose.upkeep import silence_overlaps
 from .scene import Boxes, Scene
 from .seeding import seed_splats
 
+# A label begins and ends with a frame that has points. Beyond those, a box keeps this share of its score.
+_UNCONFIRMED_SHARE = 0.2
+
 
 def _in_range(draft: Draft) -> Slots:
     slots = silence_overlaps(draft.slots)
     egos = np.array([scan.scene_from_ego[:2, 3] for scan in draft.scans])
     return slots[np.hypot(*(slots.centre_m[:, :2] - egos[slots.frame]).T) <= tax.LABEL_RANGE_M]
+
+
+def _unconfirmed(slots: Slots, num_points: Int[ndarray, " n"]) -> Bool[ndarray, " n"]:
+    """Rows in which a working LiDAR has not yet hit the object, or never hits it again."""
+    result = np.asarray(num_points == 0)
+    for rows in groups(slots.track):
+        if len(hit := rows[num_points[rows] > 0]):
+            result[hit[0] : hit[-1]] = False
+    return result
 
 
 def _boxes(draft: Draft, slots: Slots) -> Boxes:
@@ -44,7 +58,7 @@ def _boxes(draft: Draft, slots: Slots) -> Boxes:
         yaw_rad=yaw,
         velocity_mps=np.einsum("nij,nj->ni", poses[:, :2, :2], slots.velocity_mps),
         num_points=num_points,
-        score=slots.score.clip(0, 1),
+        score=(slots.score * np.where(_unconfirmed(slots, num_points), _UNCONFIRMED_SHARE, 1)).clip(0, 1),
         centre_std_m=slots.std[:, 0],
         size_std_m=slots.std[:, 1],
         yaw_std_rad=slots.std[:, 2],

@@ -111,7 +111,7 @@ def _add_training(parser: ArgumentParser, drives: int, steps: int) -> None:
 def _train(parser: ArgumentParser) -> None:
     models = parser.add_subparsers(required=True, metavar="MODEL")
     lifter = models.add_parser("lifter", help="the small network that places 2D boxes in 3D, on simulation")
-    _add_training(lifter, drives=150, steps=16000)
+    _add_training(lifter, drives=110, steps=10000)
     lifter.set_defaults(model="lifter")
     parser = models.add_parser("denoiser", help="on simulation or on your annotated logs; goes on if it was cut off")
     parser.set_defaults(model="denoiser")

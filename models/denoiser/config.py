@@ -12,6 +12,7 @@ class Architecture:
     shape_latent: int = 8
     joint: bool = True  # whether Gaussians are denoised, or only read as evidence
     positional_encoding: bool = True
+    simulated: bool = True  # whether it learnt from simulation, and not from annotated logs
     image_encoder: str | None = None  # a hub id or folder whose frozen features are a further condition
     image_channels: int = 0  # that encoder's width
 

@@ -1,11 +1,11 @@
 """Makes one object of all the windows of a track: one class, one rigid size, and one place or smooth path."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from numpy import ndarray
-from scipy.special import expit, log_softmax, softmax
+from scipy.special import expit, log_softmax, logit, softmax
 
 from .. import taxonomy as tax
 from ..geometry import turn
@@ -15,6 +15,7 @@ from ..propose.slots import Slots
 from ..propose.smoothing import blur, resting_place, smooth_path
 from ..table import Table
 
+_OURS, _THEIRS = 0.5, 1.0  # weights of the log odds
 _STILL_BELOW_MPS = 0.35
 _VELOCITY_STD_MPS = (0.5, 0.3, 0.5)  # of the network's velocities, by family
 
@@ -65,6 +66,24 @@ def _path(track: Slots, said: Opinions, family: int, times_s: Float[ndarray, " n
     if strayed < STILL_WITHIN_M[family] and np.average(np.hypot(*velocity.T), weights=weight) < _STILL_BELOW_MPS:
         return np.tile(place, (len(track), 1)), np.zeros_like(velocity), True
     return path, smoothed, False
+
+
+def with_second_opinion(
+    track: Slots, given_score: Float[ndarray, " n"], looked: Bool[ndarray, " n"], times_s: Float[ndarray, " n"]
+) -> Slots:
+    """Pool the network's odds with those of the user's detector in the frames where that looked for this class.
+
+    `given_score` is zero where it has no box. Its word on a frame counts half, and that on the nearby frames half.
+    """
+    if not looked.any():
+        return track
+    total, count = blur(times_s, np.column_stack([given_score, looked]), 2.0).T
+    count += 1e-9
+    theirs = np.where(looked, given_score, total / count) / 2 + total / count / 2
+    return replace(
+        track,
+        score=expit(_OURS * logit(track.score.clip(1e-4, 1 - 1e-4)) + _THEIRS * logit(theirs.clip(0.03, 0.98)) + 1),
+    )
 
 
 def agree(track: Slots, said: Opinions, times_s: Float[ndarray, " n"]) -> Slots:

@@ -32,7 +32,8 @@ PARITY = (
     "xyxy.xyxy..m"  # the street
 )
 ROW_FEATURES = len(PARITY) + 2 * crops.PROBES[0] * crops.PROBES[1]
-STILL = 9  # the feature that says so
+# The features that say whether the track is still, and twice the score of the user's box.
+STILL, GIVEN = 9, 66
 _CLASSES = np.eye(len(tax.CLASSES))
 _RASTER_FRAMES = 24  # empty space is sampled in about this many frames of a track
 

@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float
 from numpy import ndarray
 from scipy.spatial import KDTree
+from scipy.special import expit, logit
 
 from .. import taxonomy as tax
 from ..geometry import turn
@@ -18,15 +19,17 @@ from ..propose.upkeep import extend, merge
 from .anchors import ground_anchors
 from .autoencoders import SHAPE_TOKENS
 from .checkpoint import load_network, weights_id, weights_path
-from .consensus import Opinions, agree
-from .evidence import Evidence, gather_evidence
+from .consensus import Opinions, agree, with_second_opinion
+from .evidence import GIVEN, Evidence, gather_evidence
 from .flow import add_noise, sampling_levels
 from .network import Latents
 from .windows import Packer, cut_windows
 
 STEPS = 3
 _BATCH = {"cpu": 64, "cuda": 1024}
-_LEAST_SCORE = 0.03
+_LEAST_SCORE = 0.015
+# Roads hold far more things that pass for an object than the simulator does, which lowers the odds of every box.
+_ROAD_LOG_ODDS = -1.0
 _SOLID = 0.5  # the opacity from which a completed Gaussian is kept
 
 
@@ -51,6 +54,8 @@ class Denoiser:
     def __call__(self, draft: Draft) -> Draft:
         foreign = list(draft.slots[draft.slots.category >= len(tax.CLASSES)].tracks())
         *_, (slots, surfaces) = self.trajectory(draft, starting_slots(draft))
+        if self.network.architecture.simulated:
+            slots = replace(slots, score=expit(logit(slots.score) + _ROAD_LOG_ODDS))
         slots = Slots.join([*slots.tracks(), *foreign], slots)
         return replace(draft, slots=slots, surfaces=surfaces)
 
@@ -66,7 +71,7 @@ class Denoiser:
             if self.image_encoder:
                 evidence = replace(evidence, image=self.image_encoder(draft, slots, matches, images))
             said, shapes, opacity = self._consult(evidence, slots, shapes, sigma, step, generator)
-            tracks = [agree(slots[rows], said[rows], times_s[slots.frame[rows]]) for rows in groups(slots.track)]
+            tracks = _agreed(draft, slots, evidence, said)
             if step == self.steps - 1:
                 yield Slots.join(tracks, slots), self._surfaces(evidence, slots, shapes, opacity)
                 return
@@ -144,6 +149,17 @@ def starting_slots(draft: Draft) -> Slots:
     """The proposals of the classes that the model knows, and the ground anchors."""
     known = draft.slots[draft.slots.category < len(tax.CLASSES)]
     return Slots.join([*known.tracks(), *ground_anchors(draft)], known)
+
+
+def _agreed(draft: Draft, slots: Slots, evidence: Evidence, said: Opinions) -> list[Slots]:
+    times_s, given_score = draft.times_s[slots.frame], evidence.rows[:, GIVEN].astype(float) / 2
+    looked = np.isin(slots.frame, draft.given.frame) & np.isin(slots.category, draft.given.category)
+    return [
+        with_second_opinion(
+            agree(slots[rows], said[rows], times_s[rows]), given_score[rows], looked[rows], times_s[rows]
+        )
+        for rows in groups(slots.track)
+    ]
 
 
 def _trim(track: Slots) -> Slots:

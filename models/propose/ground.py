@@ -13,9 +13,12 @@ from ..geometry import Pose
 
 CELL_M = 1.5
 CELLS = 100
-# Each round of the fit trusts a cell less the further it lies above the surface, on this scale.
-_TOLERANCES_M = (0.7, 0.45, 0.3, 0.2, 0.15)
-_BLURS = ((3, 1.0), (7, 0.25), (21, 0.05))  # width in cells, and weight
+# Rounds of a fit: the width in cells over which the surface moves, how far above it a cell is still trusted, and the
+# weight of leaving it where it is. Wide rounds come first, so that where only the tops of parked cars are seen, the
+# ground around them outweighs them.
+Rounds = tuple[tuple[int, float, float], ...]
+_SWEEP_ROUNDS: Rounds = ((31, 0.75, 5e-4), (15, 0.45, 1e-3), (9, 0.25, 5e-3), (5, 0.18, 0.02), (3, 0.17, 0.06))
+_POOLED_ROUNDS: Rounds = ((15, 1.0, 7e-4), (7, 0.5, 3e-3), (3, 0.27, 0.015))
 
 Grid = Float[ndarray, "cells cells"]
 
@@ -55,11 +58,16 @@ def _floors(points: ndarray, corner: ndarray) -> tuple[Grid, Grid]:
     return total / np.maximum(count, 1), np.minimum(count, 2) / 2 * (1 - 0.85 * covered)
 
 
-def _spread(values: Grid, weights: Grid) -> Grid:
-    """A weighted local mean that widens where there is little data."""
-    pair = np.stack([values * weights, weights]).astype(np.float32)
-    total = sum(share * uniform_filter(pair, (1, width, width), mode="constant") for width, share in _BLURS)
-    return np.asarray(total[0] / (total[1] + 2e-4))  # type: ignore[index]
+def _lower_envelope(heights: Grid, measured: Grid, weights: Grid, rounds: Rounds) -> tuple[Grid, Grid]:
+    """The surface, and how far each cell was trusted in the end."""
+    for width, tolerance_m, inertia in rounds:
+        above = measured - heights
+        trust = weights * np.where(above > 0, np.exp(-((above / tolerance_m) ** 2)), 1 / (1 + (above / 0.7) ** 2))
+        pull, total = uniform_filter(
+            np.stack([above * trust, trust], dtype=np.float32), (1, width, width), mode="constant"
+        )
+        heights = heights + pull / (total + inertia)
+    return heights, trust
 
 
 @dataclass
@@ -81,11 +89,8 @@ class Ground:
         plane = scene_from_ego[2, 3] - (up[0] * x[:, None] + up[1] * y) / up[2]
         measured, weights = _floors(points_m, corner)
         near = (measured - plane)[(weights > 0.4) & (distance < 15)]
-        heights = plane + (np.percentile(near, 35) if len(near) else 0.0)
-        for tolerance in _TOLERANCES_M:
-            above = measured - heights
-            trust = weights * np.where(above > 0, np.exp(-((above / tolerance) ** 2)), 1 / (1 + (above / 0.7) ** 2))
-            heights = heights + _spread(above, trust)
+        plane = plane + (np.percentile(near, 25) if len(near) else 0.0)
+        heights, trust = _lower_envelope(plane, measured, weights, _SWEEP_ROUNDS)
         # Far from the sensor, the lowest return may well be a bumper, and an error in pitch weighs more.
         trust = trust / (1 + (distance / 22) ** 4)
         return cls(corner, *(grid.astype(np.float32) for grid in (heights, measured, trust)))
@@ -109,10 +114,12 @@ class Ground:
 
     def pool(self, others: list["Ground"]) -> None:
         """Fill in what this sweep saw badly from those that passed closer."""
-        total, weights = (self.measured_m - self.heights_m) * self.weights, self.weights.copy()
+        total, weights = self.measured_m * self.weights, self.weights.copy()
         for other in others:
             mine, theirs = self._overlap(other)
-            share = other.weights[theirs] / len(others)
-            total[mine] += (other.measured_m[theirs] - self.heights_m[mine]) * share
+            share = 2 * other.weights[theirs] / len(others)
+            total[mine] += other.measured_m[theirs] * share
             weights[mine] += share
-        self.heights_m += _spread(total / np.maximum(weights, 1e-6), weights)
+        self.heights_m[:] = _lower_envelope(self.heights_m, total / np.maximum(weights, 1e-6), weights, _POOLED_ROUNDS)[
+            0
+        ]

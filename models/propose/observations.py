@@ -20,6 +20,7 @@ from .slots import Slots
 LIFTED, CLUSTER, GIVEN = range(3)
 _LEAST_LOGIT = -3.0
 _CLUSTER_CELL_M = 0.3
+_GIVEN_LOG_ODDS = 0.7  # of a user's box with a score of one half
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,10 @@ def _lifted(index: int, scan: Scan, lifter: lf.Lifter) -> list[Observations]:
 def observe(scans: list[Scan], given: Slots, lifter: lf.Lifter) -> Observations:
     """All observations, by frame."""
     parts = [part for i, scan in enumerate(scans) for part in (_walkers(i, scan), *_lifted(i, scan, lifter))]
-    odds, std = logit(given.score.clip(0.02, 0.98)) * 1.5 + 1.5, (0.1 + 0.04 * given.size_m[:, 0]) * (1.8 - given.score)
+    odds, std = (
+        logit(given.score.clip(0.02, 0.98)) * 1.5 + _GIVEN_LOG_ODDS,
+        (0.1 + 0.04 * given.size_m[:, 0]) * (1.8 - given.score),
+    )
     theirs = _plain(given.frame, GIVEN, given.category, odds, given.centre_m[:, :2], std, given.size_m)
     theirs = replace(theirs, axis=np.stack([np.cos(2 * given.yaw_rad), np.sin(2 * given.yaw_rad)], 1))
     everything = Observations.concatenate([*parts, theirs[theirs.logit > _LEAST_LOGIT]])

@@ -1,6 +1,7 @@
 """From a log and its 2D boxes to candidate tracks."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,9 +15,10 @@ from .observations import observe
 from .scans import scan_log
 from .slots import Draft, Slots, family_of, groups
 from .traffic import face_the_flow
-from .upkeep import extend, merge
+from .upkeep import extend, merge, silence_overlaps
 
 _LEAST_SCORE = 0.015
+_DUPLICATE_M = 0.4
 
 
 def propose(
@@ -29,6 +31,8 @@ def propose(
         user_boxes = Boxes.of(*(np.zeros(0) for _ in range(5)))
     classes = (*tax.CLASSES, *sorted(set(user_boxes.category.tolist()) - set(tax.CLASSES)))
     given = Slots.from_boxes(user_boxes, scans, classes)
+    # Detectors leave duplicates beside small objects. They are silenced as if each box were somewhat wider.
+    given = replace(given, score=silence_overlaps(replace(given, size_m=given.size_m + _DUPLICATE_M)).score)
     seen = observe(scans, given, lifter or shipped_lifter())
     families, tracks = family_of(seen.category), []
     for rows in groups(families):

@@ -109,6 +109,11 @@ def merge(slots: Slots, scans: list[Scan], times_s: Float[ndarray, " frames"]) -
         joinable = (family[a] == family[b]) | (
             (family[a] + family[b] == tax.PERSON + tax.CYCLE) & (family[a] < 3) & (family[b] < 3)
         )
+        # A parked car with a wrong heading overlaps its neighbours, which are other cars all the same.
+        apart = np.hypot(*(slots.centre_m[a] - slots.centre_m[b])[:, :2].T)
+        joinable &= ~(slots.still[a] & slots.still[b]) | (
+            apart < 0.3 * np.maximum(slots.size_m[a, 0], slots.size_m[b, 0]) + 0.1
+        )
         a, b = a[joinable], b[joinable]
         pair = np.sort([slots.track[a], slots.track[b]], axis=0)
         ranked = []

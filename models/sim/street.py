@@ -191,14 +191,18 @@ class _Builder:
     def car_park(self, side: int, start_m: float, length_m: float, front_m: float, depth_m: float) -> None:
         """Rows that run along the road or away from it, back to back or with aisles between them."""
         rng, u = self.rng, self.rng.uniform
-        away, yaw, taken = rng.random() < 0.55, rng.choice([np.pi / 2] * 5 + [np.pi / 3, 0.0]), u(0.45, 1.0)
-        at = 3.2
+        away, yaw, taken = rng.random() < 0.7, rng.choice([np.pi / 2] * 5 + [np.pi / 3, 0.0]), u(0.45, 1.0)
+        course, run, at = side * np.pi / 2 * away, depth_m - 3 if away else length_m - 2, 3.2
         while at < (length_m if away else depth_m) - 2:
-            if away:
-                self.parking_row((start_m + at, side * (front_m + 1)), side * np.pi / 2, depth_m - 3, yaw, taken)
-            else:
-                self.parking_row((start_m, side * (front_m + at)), 0.0, length_m - 2, yaw, taken)
+            start = (start_m + at, side * (front_m + 1)) if away else (start_m, side * (front_m + at))
+            self.parking_row(start, course, run, yaw, taken)
+            if rng.random() < 0.4:  # a fence or rail at the cars' ends
+                along, left = start + turn(np.array([run / 2, rng.choice([-1, 1]) * u(2.9, 3.5)]), course)
+                self.place(shapes.block(rng, run, 0.08, u(0.5, 1.8), clear=u(0.4, 0.9)), self.path(along, left, course))
             at += rng.choice([5.3, u(10, 13)])
+        for _ in range(rng.poisson(length_m * depth_m / 120)):
+            place = self.path(start_m + u(0, length_m), side * (front_m + u(0, depth_m)), rng.integers(2) * np.pi / 2)
+            self.place(shapes.furniture(rng), place)
 
     def roadside(self, side: int) -> None:
         rng, u, kerb, bay = self.rng, self.rng.uniform, self.kerbs_m[side], self.bays_m[side]
@@ -239,7 +243,7 @@ class _Builder:
     def plot(self, side: int, start_m: float, length_m: float, front_m: float) -> None:
         """What lies behind the pavement: a building, a car park or a green, perhaps with a fence or hedge."""
         rng, u, middle = self.rng, self.rng.uniform, start_m + length_m / 2
-        kind = rng.choice(["building", "car park", "green"], p=[0.54, 0.24, 0.22])
+        kind = rng.choice(["building", "car park", "green"], p=[0.5, 0.3, 0.2])
         depth = {"building": rng.exponential(2.0), "car park": u(6.5, 32), "green": u(8, 30)}[kind]
         if depth > 2 and rng.random() < 0.55:
             edge = [

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from ...models.denoiser.augmentation import augment
-from ...models.denoiser.checkpoint import load_network, save_network
+from ...models.denoiser.checkpoint import save_network
 from ...models.denoiser.config import Architecture
 from ...models.denoiser.flow import add_noise, training_levels
 from ...models.denoiser.network import Latents, Network
@@ -139,8 +139,10 @@ def train(
     """
     torch.manual_seed(0)
     device, state_path, first_step = worker.device, folder / "state.safetensors", 0
-    network = load_network(start, device).train() if start else Network(architecture).to(device)
-    if not start and not state_path.exists():
+    network = Network(architecture).to(device)
+    if start:
+        network.load_state_dict(load_file(start))
+    elif not state_path.exists():
         _fit_autoencoders(network, examples, schedule.autoencoder_steps, device)
     for autoencoder in (network.box_autoencoder, network.shape_autoencoder):
         autoencoder.requires_grad_(False)

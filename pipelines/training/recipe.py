@@ -108,7 +108,8 @@ def _annotated(args: Namespace, architecture: Architecture, examples: Path) -> l
 
 def train_denoiser(args: Namespace) -> int:
     args.out, args.start = args.out.resolve(), args.start and args.start.resolve()
-    architecture, examples = _architecture(args), (args.examples or args.out / "examples").resolve()
+    architecture = replace(_architecture(args), simulated=not args.source)
+    examples = (args.examples or args.out / "examples").resolve()
     examples /= "".join(filter(str.isalnum, architecture.image_encoder or "plain"))
     schedule = Schedule(
         args.steps,

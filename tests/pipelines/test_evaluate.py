@@ -71,6 +71,6 @@ def test_the_command_scores_chosen_logs_against_tables_in_s3(archive, labelled, 
     )
     report = json.loads((tmp_path / "metrics.json").read_text())
     assert f"{report['all']['recall']:.3f}" in capsys.readouterr().out
-    assert (list(report["versions"]), report["calibrations"]) == (["sim-2"], ["simulation"])
+    assert (list(report["versions"]), report["calibrations"]) == (["sim-2"], ["default"])
     assert len(json.loads((tmp_path / "detection.json").read_text())["results"]) == 6
     assert all(PIL.Image.open(tmp_path / f"{name}.png").width > 500 for name in ("precision_recall", "reliability"))
