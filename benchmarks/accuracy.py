@@ -129,7 +129,7 @@ def gaussians(args: argparse.Namespace) -> None:
     for mode, result in (("off", draft), ("joint", Denoiser("joint", CPU)(draft))):
         boxes = list(_distances(result, log, truth, withheld))
         by_point, by_box = np.concatenate(boxes).mean(), np.mean([box.mean() for box in boxes])
-        print(f"withheld sweeps, {mode}: mean over points {by_point:.3f} m, over {len(boxes)} boxes {by_box:.3f} m")
+        print(f"withheld sweeps, {mode}: mean over points {by_point:.4f} m, over {len(boxes)} boxes {by_box:.4f} m")
 
 
 def _add(found: EvalBoxes, log: DriveLog, boxes: Boxes) -> None:

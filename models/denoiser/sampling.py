@@ -28,6 +28,7 @@ from .windows import Packer, cut_windows
 STEPS = 3
 _BATCH = {"cpu": 64, "cuda": 1024}
 _LEAST_SCORE = 0.015
+_FAIR_SCORE, _OVERRULED_SHARE = 0.3, 0.4
 # Roads hold far more things that pass for an object than the simulator does, which lowers the odds of every box.
 _ROAD_LOG_ODDS = -1.0
 _SOLID = 0.5  # the opacity from which a completed Gaussian is kept
@@ -56,7 +57,7 @@ class Denoiser:
         *_, (slots, surfaces) = self.trajectory(draft, starting_slots(draft))
         if self.network.architecture.simulated:
             slots = replace(slots, score=expit(logit(slots.score) + _ROAD_LOG_ODDS))
-        slots = Slots.join([*slots.tracks(), *foreign], slots)
+        slots = Slots.join([*slots.tracks(), *_overruled(draft.slots, slots), *foreign], slots)
         return replace(draft, slots=slots, surfaces=surfaces)
 
     def trajectory(self, draft: Draft, slots: Slots) -> Iterator[tuple[Slots, dict[int, Surface]]]:
@@ -160,6 +161,15 @@ def _agreed(draft: Draft, slots: Slots, evidence: Evidence, said: Opinions) -> l
         )
         for rows in groups(slots.track)
     ]
+
+
+def _overruled(proposed: Slots, denoised: Slots) -> list[Slots]:
+    """Fair proposals that the network threw out. They stay as doubts, so that no trainer learns them as background."""
+    proposed, found = proposed[proposed.category < len(tax.CLASSES)], KDTree(denoised[denoised.score > 0.1].places())
+    lost = found.query(proposed.places())[0] > 0.3 + 0.4 * proposed.size_m[:, 0]
+    fair = proposed.score > _FAIR_SCORE
+    doubts = [rows for rows in groups(proposed.track) if 2 * (lost[rows] & fair[rows]).sum() > fair[rows].sum()]
+    return [replace(proposed[rows], score=proposed.score[rows] * _OVERRULED_SHARE) for rows in doubts]
 
 
 def _trim(track: Slots) -> Slots:
