@@ -1,11 +1,14 @@
 """Runs the training loop on Ray Train, with a process for each GPU."""
 
+from functools import partial
 from pathlib import Path
 
 from ...models.denoiser.config import Architecture
-from ..cluster import ray_session
+from ..cluster import environment, ray_session
 from .examples import Examples
 from .loop import Schedule, Worker, train
+
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}  # for the workers of a local Ray
 
 
 def train_on_ray(
@@ -18,7 +21,7 @@ def train_on_ray(
     address: str | None,
 ) -> None:
     """Each worker holds a share of the files. On a cluster, all nodes must see them and the folder."""
-    with ray_session(address):
+    with environment({} if address else _LOOPBACK), ray_session(address):
         import ray
         from ray.train import FailureConfig, RunConfig, ScalingConfig
         from ray.train.torch import TorchTrainer, get_device, prepare_model
@@ -26,7 +29,9 @@ def train_on_ray(
         def work() -> None:
             rank = ray.train.get_context().get_world_rank()
             examples = Examples.concatenate([Examples.load(path) for path in files[rank % len(files) :: workers]])
-            train(examples, architecture, schedule, folder, Worker(get_device(), rank, prepare_model), start)
+            # Without Gaussian outputs, nothing reads the end of the Gaussians' stream.
+            wrap = partial(prepare_model, parallel_strategy_kwargs={"find_unused_parameters": not architecture.joint})
+            train(examples, architecture, schedule, folder, Worker(get_device(), rank, wrap), start)
 
         resources = ray.cluster_resources()
         cpus = max(int(resources["CPU"]) // workers, 1) if address is None else 4
