@@ -93,12 +93,12 @@ def test_a_submission_is_moved_into_the_ego_frames(source, log, submission, tmp_
 
 def test_parquet_proposals_need_only_the_geometry(source, log, tmp_path):
     truth = source.truth(log)
+    truth = truth[np.lexsort((truth.track, truth.frame))]  # the order of a table
     table = label_table(log, "v", truth, {track: f"{track:04}" for track in truth.track})
     pq.write_table(table, tmp_path / "all.parquet")
     pq.write_table(table.drop_columns(["score", "track_uuid", "vx_mps", "attribute"]), tmp_path / "few.parquet")
     whole, few = (ProposalFile(tmp_path / name).for_log(log) for name in ("all.parquet", "few.parquet"))
-    renumbered = np.unique(truth.track, return_inverse=True)[1]
-    assert (whole.track.tolist(), set(few.track), set(few.score)) == (renumbered.tolist(), {-1}, {1.0})
+    assert (whole.track.tolist(), set(few.track), set(few.score)) == (truth.track.tolist(), {-1}, {1.0})
     np.testing.assert_allclose(few.yaw_rad, truth.yaw_rad, atol=1e-5)
     np.testing.assert_allclose(whole.velocity_mps, truth.velocity_mps, atol=1e-5)
     pq.write_table(table.drop_columns(["qw"]), tmp_path / "few.parquet")
