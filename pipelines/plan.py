@@ -148,7 +148,14 @@ class Plan:
             stamps = list(pool.map(store.stamp, [capture.path for capture in captures(log)]))
         detections = self.coco.for_log(log) if self.coco else None
         proposals = self.proposals.for_log(log) if self.proposals else None
-        job = Job(self.recipe, log, origin, digest(store.address, stamps), detections, proposals)
+        job = Job(
+            self.recipe,
+            log,
+            origin,
+            digest(store.address, [s and (s.size, s.tag) for s in stamps]),
+            detections,
+            proposals,
+        )
         is_final = self.request.until == "publish"
         if is_final and manifest and manifest.current and manifest.stamp_key == job.key(job.file_stamps):
             if not self.request.dry_run:

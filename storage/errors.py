@@ -1,7 +1,12 @@
 """The errors that users can mend. Their messages are shown as they are, without a traceback."""
 
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+SECRET_VARIABLES = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN", "RAY_AUTH_TOKEN", "SPLATLABEL_WEBHOOK")
+MIN_SECRET_LENGTH = 8  # a shorter one is likely to be an ordinary word of the message too
 
 
 class BadInput(Exception):
@@ -10,6 +15,15 @@ class BadInput(Exception):
 
 class Conflict(Exception):
     """Another writer changed an object between our read and our conditional put."""
+
+
+def redacted(message: object) -> str:
+    """A message that may be logged: without the environment's secrets, or the passwords and signatures of URLs."""
+    text = str(message)
+    for secret in (os.environ.get(name, "") for name in SECRET_VARIABLES):
+        text = text.replace(secret, "***") if len(secret) >= MIN_SECRET_LENGTH else text
+    text = re.sub(r"://[^\s/@]*@", "://***@", text)
+    return re.sub(r"(https?://[^\s?]{1,2000}\?)[^\s\"']+", r"\1***", text)
 
 
 @contextmanager

@@ -1,18 +1,42 @@
 """The S3 store. Credentials, region and endpoint come from boto3's usual chain, such as AWS_ENDPOINT_URL."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from email.utils import parsedate_to_datetime
+from functools import cache, cached_property
 from typing import Any
 
 import boto3
+import botocore.session
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from .errors import BadInput, Conflict
+from .errors import BadInput, Conflict, redacted
 from .store import MAX_OBJECT_BYTES, Stamp, Store
 
-CONFIG = Config(retries={"mode": "standard", "max_attempts": 5}, connect_timeout=10, max_pool_connections=16)
+CONFIG = Config(
+    retries={"mode": "standard", "max_attempts": 8}, connect_timeout=10, read_timeout=30, max_pool_connections=16
+)
+BODY_ATTEMPTS = 4  # boto3 repeats a request, but not a download that breaks off after its headers
+KEYS_PER_DELETE = 1000  # S3's limit
+
+
+def _timestamp(value: str) -> datetime:
+    """Listings have ISO dates, and boto3's own parser spends most of a large listing's time on them."""
+    try:
+        return datetime.fromisoformat(value)
+    except ValueError:
+        return parsedate_to_datetime(value)
+
+
+@cache
+def _client(process: int, environment: tuple[tuple[str, str], ...]) -> Any:
+    """Stores share a client and its connections, for as long as the process and its AWS variables are the same."""
+    session = botocore.session.get_session()
+    session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_timestamp)
+    return boto3.session.Session(botocore_session=session).client("s3", config=CONFIG)
 
 
 class S3Store(Store):
@@ -28,7 +52,7 @@ class S3Store(Store):
 
     @cached_property
     def _client(self) -> Any:
-        return boto3.session.Session().client("s3", config=CONFIG)
+        return _client(os.getpid(), tuple(item for item in os.environ.items() if item[0].startswith("AWS_")))
 
     def _key(self, key: str) -> str:
         return self.url(key).removeprefix(f"s3://{self.bucket}/")
@@ -44,15 +68,18 @@ class S3Store(Store):
                 raise FileNotFoundError(self.url(key)) from error
             if code in ("PreconditionFailed", "ConditionalRequestConflict"):
                 raise Conflict(self.url(key)) from error
-            raise OSError(f"{self.url(key)}: {error}") from error
+            raise OSError(f"{self.url(key)}: {redacted(error)}") from None
         except BotoCoreError as error:
-            raise OSError(f"{self.url(key)}: {error}") from error
+            raise OSError(f"{self.url(key)}: {redacted(error)}") from None
 
     def _get(self, key: str, max_bytes: int) -> tuple[bytes, str]:
         with self._errors(key):
-            response = self._client.get_object(Bucket=self.bucket, Key=self._key(key))
-            self._check_size(key, response["ContentLength"], max_bytes)
-            return response["Body"].read(), response["ETag"]
+            for _ in range(BODY_ATTEMPTS):
+                response = self._client.get_object(Bucket=self.bucket, Key=self._key(key))
+                self._check_size(key, response["ContentLength"], max_bytes)
+                with suppress(BotoCoreError):
+                    return response["Body"].read(), response["ETag"]
+        raise OSError(f"{self.url(key)}: the download broke off {BODY_ATTEMPTS} times")
 
     def read(self, key: str, max_bytes: int = MAX_OBJECT_BYTES) -> bytes:
         return self._get(key, max_bytes)[0]
@@ -76,12 +103,35 @@ class S3Store(Store):
                 response = self._client.head_object(Bucket=self.bucket, Key=self._key(key))
         except FileNotFoundError:
             return None
-        return Stamp(response["ContentLength"], response["ETag"])
+        return Stamp(response["ContentLength"], response["ETag"], response["LastModified"].timestamp())
+
+    def _listing(self, folder: str, **options: str) -> tuple[str, Any]:
+        prefix = self._key(f"{folder.rstrip('/')}/" if folder else "")
+        paginator = self._client.get_paginator("list_objects_v2")
+        return prefix, paginator.paginate(Bucket=self.bucket, Prefix=prefix, **options)
 
     def children(self, folder: str = "") -> list[str]:
-        prefix = self._key(f"{folder.rstrip('/')}/" if folder else "")
-        pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=prefix, Delimiter="/")
+        prefix, pages = self._listing(folder, Delimiter="/")
         with self._errors(folder):
             keys = list(pages.search("[CommonPrefixes[].Prefix, Contents[].Key][]"))
         names = (key.removeprefix(prefix) for key in keys if key)
         return sorted(name for name in names if name and name[0] != ".")
+
+    def walk(self, folder: str = "") -> dict[str, Stamp]:
+        root, pages = self._key(""), self._listing(folder)[1]
+        with self._errors(folder):
+            return {
+                item["Key"].removeprefix(root): Stamp(item["Size"], item["ETag"], item["LastModified"].timestamp())
+                for page in pages
+                for item in page.get("Contents", [])
+                if not item["Key"].endswith("/")
+            }
+
+    def delete(self, keys: Iterable[str]) -> None:
+        objects = [{"Key": self._key(key)} for key in keys]
+        for start in range(0, len(objects), KEYS_PER_DELETE):
+            batch = {"Objects": objects[start : start + KEYS_PER_DELETE], "Quiet": True}
+            with self._errors(""):
+                refused = self._client.delete_objects(Bucket=self.bucket, Delete=batch).get("Errors")
+            if refused:
+                raise OSError(f"s3://{self.bucket}/{refused[0]['Key']}: not deleted: {refused[0].get('Code')}")

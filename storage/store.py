@@ -3,12 +3,15 @@
 import fcntl
 import hashlib
 import os
+import re
 import uuid
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from .errors import BadInput, Conflict
+from .errors import BadInput, Conflict, redacted
 
 MAX_OBJECT_BYTES = 4 << 30  # nuScenes' largest table has 1.3 GB
 
@@ -19,6 +22,7 @@ class Stamp:
 
     size: int
     tag: str
+    changed_s: float = field(default=0.0, compare=False)  # when it arrived here, even if a copy kept its dates
 
 
 class Store(ABC):
@@ -58,6 +62,18 @@ class Store(ABC):
     def children(self, folder: str = "") -> list[str]:
         """Sorted names directly under a folder. Those of folders end in a slash."""
 
+    @abstractmethod
+    def walk(self, folder: str = "") -> dict[str, Stamp]:
+        """Every object below a folder, hidden ones too, by its key."""
+
+    @abstractmethod
+    def delete(self, keys: Iterable[str]) -> None:
+        """A key that is missing already is no error."""
+
+
+def _stamp_of(status: os.stat_result) -> Stamp:
+    return Stamp(status.st_size, str(status.st_mtime_ns), status.st_ctime)
+
 
 class FolderStore(Store):
     def __init__(self, root: str | Path) -> None:
@@ -76,7 +92,7 @@ class FolderStore(Store):
         path = Path(self.url(key))
         path.parent.mkdir(parents=True, exist_ok=True)
         # Arrow and Spark skip names with a leading dot, and a *.parquet pattern skips this ending.
-        partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+        partial = path.with_name(f".{path.name.encode()[:210].decode(errors='ignore')}.{uuid.uuid4().hex}.partial")
         try:
             with partial.open("wb") as file:
                 file.write(data)
@@ -97,10 +113,7 @@ class FolderStore(Store):
 
     def stamp(self, key: str) -> Stamp | None:
         path = Path(self.url(key))
-        if not path.is_file():
-            return None
-        status = path.stat()
-        return Stamp(status.st_size, str(status.st_mtime_ns))
+        return _stamp_of(path.stat()) if path.is_file() else None
 
     def children(self, folder: str = "") -> list[str]:
         path = Path(self.url(folder))
@@ -108,14 +121,37 @@ class FolderStore(Store):
             return []
         return sorted(entry.name + "/" * entry.is_dir() for entry in os.scandir(path) if entry.name[0] != ".")
 
+    def walk(self, folder: str = "") -> dict[str, Stamp]:
+        """Links to folders below are not followed."""
+        found, folders = {}, [f"{folder.rstrip('/')}/" if folder else ""]
+        for prefix in folders:
+            with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.url(prefix)) as entries:
+                for entry in entries:
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(f"{prefix}{entry.name}/")
+                    elif entry.is_file():
+                        with suppress(FileNotFoundError):
+                            found[prefix + entry.name] = _stamp_of(entry.stat())
+        return found
+
+    def delete(self, keys: Iterable[str]) -> None:
+        """Folders that become empty go too, but for the top ones, which readers open."""
+        for key in keys:
+            Path(self.url(key)).unlink(missing_ok=True)
+            with suppress(OSError):
+                for parent in Path(key).parents[:-2]:
+                    Path(self.url(str(parent))).rmdir()
+
 
 def open_store(address: str | Path) -> Store:
     """A folder, or `s3://bucket/prefix`."""
     scheme, has_scheme, _ = str(address).partition("://")
     if not has_scheme:
         return FolderStore(address)
+    if "@" in str(address).split("/")[2] or re.match(r"[^/]*://[^/]*:.*@", str(address)):
+        raise BadInput(f"{scheme}://...: an address must not hold credentials; put them in the environment")
     if scheme.lower() != "s3":
-        raise BadInput(f"{address}: an address is a folder or starts with s3://")
+        raise BadInput(f"{redacted(address)}: an address is a folder or starts with s3://")
     from .s3 import S3Store  # boto3 takes a third of a second to import
 
     return S3Store(str(address))
@@ -126,7 +162,7 @@ def split_address(address: str | Path) -> tuple[Store, str]:
     if "://" not in str(address):
         path = Path(address).expanduser().resolve()
         return FolderStore(path.parent), path.name
-    parent, _, name = str(address).rstrip("/").rpartition("/")
+    parent, _, name = open_store(address).address.rpartition("/")
     if parent.endswith(":/"):
         raise BadInput(f"{address}: names a bucket, and nothing in it")
     return open_store(parent), name

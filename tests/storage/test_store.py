@@ -1,4 +1,5 @@
 import pickle
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -64,3 +65,20 @@ def test_a_missing_bucket_is_not_a_missing_file(bucket):
     with pytest.raises(OSError, match="NoSuchBucket") as raised:
         open_store(bucket + "-not").read("key")
     assert not isinstance(raised.value, FileNotFoundError)
+
+
+def test_walks_and_deletes(store):
+    for key in ("a/b/c.txt", "a/.hidden", "ab/d.txt"):
+        store.write(key, key.encode())
+    assert store.walk("a") == {key: store.stamp(key) for key in ("a/b/c.txt", "a/.hidden")}
+    assert abs(store.walk()["ab/d.txt"].changed_s - time.time()) < 60
+    store.delete(["a/b/c.txt", "a/none"])
+    assert (sorted(store.walk()), store.children("a"), store.walk("none")) == (["a/.hidden", "ab/d.txt"], [], {})
+
+
+@pytest.mark.parametrize("address", ["s3://id:hunter2@b/x", "s3://id:hun/ter2@b/x", "https://host/x?sig=hunter2"])
+def test_a_secret_in_an_address_is_refused_and_not_repeated(address):
+    for attempt in (open_store, read_file):
+        with pytest.raises(BadInput) as raised:
+            attempt(address)
+        assert "ter2" not in str(raised.value)
