@@ -1,0 +1,150 @@
+"""Whether each camera agrees with the LiDAR in direction and in time, and if not, what is wrong with it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy import ndarray
+
+from ..propose.slots import Draft
+from .clusters import find_clusters
+from .misalignment import Misalignment, estimate, independence
+from .pairing import Pairs, beam_gap, pair_view
+from .result import Check
+from .stamps import stamp_offsets
+from .trajectory import Trajectory
+
+NAME = "camera_lidar"
+# Log odds of a fault against a sound rig. With ample evidence, the second is reached at 2.1 degrees or 160 ms.
+WARN_ODDS, HOLD_ODDS = 4.0, 6.0
+HOLD_STAMP_S = 0.15
+ENOUGH_SCORE = 15.0  # of a camera's best fit: with less, a turn of 3 degrees would often pass
+# So many independent boxes, with so few of them on a cluster under any account, mean an error past the search's range.
+LOST_BOXES, LOST_SHARE = 40.0, 0.06
+_BIAS_DEG = 0.3  # between a detector's boxes and the points' outlines; more boxes do not lessen it
+_LEAST_STEP_S = 0.18  # frames that are closer in time add little
+_STRETCH = 60  # frames
+_ALL = ""  # in place of a camera's name: all of them as one
+
+
+@dataclass(frozen=True)
+class Finding:
+    odds: float
+    sentence: str
+
+
+def _stretches(draft: Draft) -> list[list[int]]:
+    """Frames to judge together: a spread over the whole log, then its parts, as a fault may set in at any time."""
+    frames: list[int] = []
+    last_s: dict[str, float] = defaultdict(lambda: -np.inf)
+    for index, scan in enumerate(draft.scans):
+        cameras = [view.image.sensor for view in scan.views if view.detections is not None]
+        if scan.has_lidar and any(scan.time_s - last_s[camera] >= _LEAST_STEP_S for camera in cameras):
+            frames.append(index)
+            last_s.update(dict.fromkeys(cameras, scan.time_s))
+    count = -(-len(frames) // _STRETCH)
+    parts = [part.tolist() for part in np.array_split(frames, count)] if count > 1 else []
+    return [frames[:: max(count, 1)], *parts]
+
+
+def measure(draft: Draft, frames: Sequence[int], path: Trajectory) -> dict[str, Misalignment]:
+    """For each camera that has a usable box, and for all of them as one if there are several."""
+    views = defaultdict(list)
+    for frame in frames:
+        scan = draft.scans[frame]
+        clusters, gap = find_clusters(scan, draft.slots[draft.slots.frame == frame]), beam_gap(scan)
+        for view in scan.views:
+            if len(pairs := pair_view(frame, scan, view, clusters, path, gap)):
+                views[view.image.sensor].append(pairs)
+    paired = {camera: Pairs.concatenate(views[camera]) for camera in sorted(views)}
+    weights = {camera: independence(pairs) for camera, pairs in paired.items()}
+    if len(paired) > 1:
+        paired[_ALL], weights[_ALL] = Pairs.concatenate(list(paired.values())), np.concatenate(list(weights.values()))
+    return {camera: estimate(pairs, weights[camera]) for camera, pairs in paired.items()}
+
+
+def _turn_deg(found: Misalignment) -> tuple[float, float]:
+    """The size of the turn, and its standard error."""
+    turn = found.turned.turn_rad
+    axis = turn / (np.linalg.norm(turn) + 1e-12)
+    std_deg = np.degrees(np.sqrt(axis @ found.turned.covariance @ axis))
+    return float(np.degrees(np.linalg.norm(turn))), float(np.hypot(std_deg, _BIAS_DEG))
+
+
+def _clock(ahead_s: float, std_s: float | None = None) -> str:
+    spread = "" if std_s is None else f" ± {std_s * 1e3:.0f}"
+    return f"{abs(ahead_s) * 1e3:.0f}{spread} ms {'ahead of' if ahead_s > 0 else 'behind'}"
+
+
+def _finding(camera: str, found: Misalignment, ego_from_camera: ndarray) -> Finding:
+    turned, mistimed = found.turned.score - found.sound.score, found.mistimed.score - found.sound.score
+    matched = max(fit.matched for fit in (found.sound, found.turned, found.mistimed))
+    if camera and found.boxes >= LOST_BOXES and matched < LOST_SHARE:
+        cause = "its calibration or clock is far off, or it is mistaken for another camera"
+        return Finding(np.inf, f"only {matched:.0%} of {camera}'s 2D boxes lie on LiDAR objects: {cause}")
+    if mistimed > turned:
+        clock = _clock(found.mistimed.ahead_s, found.ahead_std_s)
+        return Finding(mistimed, f"the clock of {camera or 'all cameras'} is {clock} the LiDAR's")
+    angle, std = _turn_deg(found)
+    about = np.abs(found.turned.turn_rad @ ego_from_camera[:3, :3]).argmax()
+    who, axes = f"{camera} is turned against the LiDAR", ("pitch", "yaw", "roll")
+    if not camera:
+        who, axes = "the LiDAR is turned against all cameras", ("roll", "pitch", "yaw")
+    return Finding(turned, f"{who} by {angle:.1f}° ± {std:.1f}°, mostly in {axes[about]}")
+
+
+def _findings(measured: Mapping[str, Misalignment], mounts: Mapping[str, ndarray]) -> list[Finding]:
+    """One fault of the LiDAR is named in place of the cameras' own, if it accounts for more than any of them."""
+    found = {camera: _finding(camera, each, mounts.get(camera, np.eye(4))) for camera, each in measured.items()}
+    shared = found.pop(_ALL, None)
+    if shared and shared.odds > max(WARN_ODDS, *(each.odds for each in found.values())):
+        return [shared]
+    return [each for each in found.values() if each.odds > WARN_ODDS]
+
+
+def _stamp_findings(offsets: Mapping[str, float], cameras: int) -> Iterator[Finding]:
+    wrong = {camera: offset for camera, offset in offsets.items() if abs(offset) > HOLD_STAMP_S}
+    if len(wrong) == cameras > 1 and np.ptp(list(wrong.values())) < HOLD_STAMP_S:
+        wrong = {"all cameras": float(np.median(list(wrong.values())))}
+    for camera, offset in wrong.items():
+        yield Finding(np.inf, f"the timestamps of {camera} are {_clock(offset)} the LiDAR's at the same poses")
+
+
+def _figures(measured: Mapping[str, Misalignment]) -> dict[str, float]:
+    figures = {}
+    for camera, found in measured.items():
+        if camera:
+            is_turned = found.turned.score >= found.mistimed.score
+            fit = found.turned if is_turned else found.mistimed
+            own = {"boxes": found.boxes, "fault_log_odds": fit.score - found.sound.score}
+            if fit.score >= ENOUGH_SCORE:
+                own |= {"rotation_deg": np.degrees(np.linalg.norm(fit.turn_rad)), "clock_ms": fit.ahead_s * 1e3}
+            figures |= {f"{camera}/{name}": round(float(value), 2) for name, value in own.items()}
+    return figures
+
+
+def check_agreement(draft: Draft) -> Check:
+    """Reads the draft's scans, and of its tracks only the velocities."""
+    mounts = {image.sensor: image.ego_from_sensor for frame in draft.log.frames for image in frame.images}
+    path, (whole, *parts) = Trajectory.of(draft.log.frames), _stretches(draft)
+    measured = measure(draft, whole, path)
+    findings = list(_stamp_findings(stamp_offsets(draft.log), len(mounts))) or _findings(measured, mounts)
+    for part in parts:
+        if any(each.odds > HOLD_ODDS for each in findings):
+            break
+        span = f"from {draft.scans[part[0]].time_s:.0f} s to {draft.scans[part[-1]].time_s:.0f} s"
+        local = _findings(measure(draft, part, path), mounts)
+        findings += [Finding(each.odds, f"{span}, {each.sentence}") for each in local if each.odds > HOLD_ODDS]
+    figures = _figures(measured)
+    if findings:
+        findings.sort(key=lambda each: -each.odds)
+        return Check(NAME, False, findings[0].odds > HOLD_ODDS, "; ".join(each.sentence for each in findings), figures)
+    judged = [camera for camera in sorted(mounts) if f"{camera}/rotation_deg" in figures]
+    if not judged:
+        return Check(NAME, True, False, "not enough evidence: too few 2D boxes lie on LiDAR objects", figures, False)
+    angle, clock = (max(abs(figures[f"{each}/{name}"]) for each in judged) for name in ("rotation_deg", "clock_ms"))
+    message = f"{len(judged)} of {len(mounts)} cameras agree with the LiDAR, to {angle:.1f}° and {clock:.0f} ms"
+    if unjudged := sorted(set(mounts) - set(judged)):
+        message += f"; not enough evidence for {', '.join(unjudged)}"
+    return Check(NAME, True, False, message, figures)
