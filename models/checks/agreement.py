@@ -112,7 +112,7 @@ def _stamp_findings(offsets: Mapping[str, float], cameras: int) -> Iterator[Find
 
 
 def _figures(measured: Mapping[str, Misalignment]) -> dict[str, float]:
-    figures = {}
+    figures: dict[str, float] = {}
     for camera, found in measured.items():
         if camera:
             is_turned = found.turned.score >= found.mistimed.score
