@@ -3,7 +3,7 @@
 Ego axes are x forward, y left, z up; camera axes are OpenCV's; the world's z points up. Images are pinhole images.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -16,7 +16,7 @@ from .table import Table
 
 @dataclass(frozen=True, eq=False)
 class Capture:
-    """One file from one sensor, with the time and the ego pose at which that sensor took it."""
+    """One file or message from one sensor, with the time and the ego pose at which that sensor took it."""
 
     sensor: str
     path: str  # relative to the source, and unique within the log
@@ -30,10 +30,22 @@ class Capture:
 
 
 @dataclass(frozen=True, eq=False)
+class Lens:
+    """A camera as it recorded, before its distortion was removed. Models and coefficients are those of ROS."""
+
+    model: str  # plumb_bob, rational_polynomial or equidistant
+    coefficients: tuple[float, ...]
+    intrinsics: Float[ndarray, "3 3"]
+    width: int
+    height: int
+
+
+@dataclass(frozen=True, eq=False)
 class Image(Capture):
     intrinsics: Float[ndarray, "3 3"]
     width: int
     height: int
+    lens: Lens | None = field(default=None, kw_only=True)  # None if it was recorded as a pinhole image
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,3 +86,4 @@ class DriveLog:
     log_id: str
     frames: tuple[Frame, ...]  # by increasing time
     sensors: Sensors
+    identity: str | None = None  # tells it from another log of its name, where the first frame cannot

@@ -99,7 +99,7 @@ class Plan:
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.source = open_source(request.source, request.settings.sampling)
+        self.source = open_source(request.source, request.settings.sampling, request.settings.source)
         self.output = Output(request.out)
         self.log_ids = self._select(request.log_ids)
         self.coco = CocoFile(request.detections, self._image_paths) if request.detections else None

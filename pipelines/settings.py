@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..models.taxonomy import LABEL_RANGE_M
-from ..storage.errors import BadInput, reading
-from ..storage.sources import Sampling
+from ..storage.errors import BadInput
+from ..storage.sources import Sampling, SourceSettings
 from ..storage.store import split_address
+from ..storage.typed_files import read_yaml
 
-MAX_SETTINGS_BYTES = 64 << 10
+FILE_SETTINGS = (("source", "vehicle"), ("filter", "calibration"), ("denoiser", "weights"), ("detector", "model"))
 
 
 class Section(BaseModel):
@@ -66,6 +66,7 @@ class ComputeSettings(Section):
 
 class Settings(Section):
     source_name: str = Field(default="", description="Put in front of every log id, as `NAME/ID`")
+    source: SourceSettings = SourceSettings()
     sampling: Sampling = Sampling()
     ingest: IngestSettings = IngestSettings()
     detector: DetectorSettings = DetectorSettings()
@@ -78,24 +79,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
     "fast": {"sampling": {"frame_rate_hz": 0}, "detector": {"max_rate_hz": 1.0}},
 }
-
-
-class SettingsLoader(yaml.BaseLoader):
-    """Leaves values as text for pydantic, since YAML 1.1 reads `off` as False and `010` as 8. Refuses repeats."""
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        if self.check_event(yaml.AliasEvent):
-            raise ValueError("aliases are not supported")
-        return super().compose_node(parent, index)
-
-    def construct_scalar(self, node: Any) -> Any:
-        return None if node.style is None and node.value.lower() in ("", "~", "null") else node.value
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        if len(set(keys)) < len(keys):
-            raise ValueError(f"{next(key for key in keys if keys.count(key) > 1)} is set twice")
-        return super().construct_mapping(node, deep)
 
 
 def setting_fields(section: type[BaseModel] = Settings, prefix: str = "") -> dict[str, Any]:
@@ -133,14 +116,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
 def _read(file: str | Path) -> dict[str, Any]:
     """Relative paths in a file start from its folder."""
     store, key = split_address(file)
-    with reading(file):
-        try:
-            content = yaml.load(store.read(key, MAX_SETTINGS_BYTES), SettingsLoader) or {}
-        except yaml.YAMLError as error:
-            raise ValueError(" ".join(str(error).split())) from error
-        if not isinstance(content, dict):
-            raise ValueError("settings are lines of `name: value`")
-    for section, name in (("filter", "calibration"), ("denoiser", "weights"), ("detector", "model")):
+    content = read_yaml(store, key, file)
+    for section, name in FILE_SETTINGS:
         value = content[section].get(name) if isinstance(content.get(section), dict) else None
         if isinstance(value, str) and "://" not in value and not value.startswith(("/", "~")):
             beside = f"{store.address}/{value}"

@@ -1,15 +1,18 @@
 """The S3 store. Credentials, region and endpoint come from boto3's usual chain, such as AWS_ENDPOINT_URL."""
 
 import os
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 import boto3
 import botocore.session
+from boto3.exceptions import RetriesExceededError
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
@@ -69,7 +72,7 @@ class S3Store(Store):
             if code in ("PreconditionFailed", "ConditionalRequestConflict"):
                 raise Conflict(self.url(key)) from error
             raise OSError(f"{self.url(key)}: {redacted(error)}") from None
-        except BotoCoreError as error:
+        except (BotoCoreError, RetriesExceededError) as error:
             raise OSError(f"{self.url(key)}: {redacted(error)}") from None
 
     def _get(self, key: str, max_bytes: int) -> tuple[bytes, str]:
@@ -86,6 +89,12 @@ class S3Store(Store):
 
     def read_tagged(self, key: str) -> tuple[bytes, str]:
         return self._get(key, MAX_OBJECT_BYTES)
+
+    def local_file(self, key: str, scratch: Path) -> Path:
+        copy = scratch / uuid.uuid4().hex
+        with self._errors(key):
+            self._client.download_file(self.bucket, self._key(key), str(copy))
+        return copy
 
     def write(self, key: str, data: bytes, **condition: str) -> None:
         with self._errors(key):

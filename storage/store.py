@@ -48,6 +48,10 @@ class Store(ABC):
         """The content, and the tag that `swap` needs to replace exactly this content."""
 
     @abstractmethod
+    def local_file(self, key: str, scratch: Path) -> Path:
+        """The object as a file to read: itself if it is one, or else a copy in the folder `scratch`."""
+
+    @abstractmethod
     def write(self, key: str, data: bytes) -> None: ...
 
     @abstractmethod
@@ -88,6 +92,9 @@ class FolderStore(Store):
         data = self.read(key)
         return data, hashlib.sha256(data).hexdigest()
 
+    def local_file(self, key: str, scratch: Path) -> Path:
+        return Path(self.url(key))
+
     def write(self, key: str, data: bytes) -> None:
         path = Path(self.url(key))
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -123,16 +130,23 @@ class FolderStore(Store):
 
     def walk(self, folder: str = "") -> dict[str, Stamp]:
         """Links to folders below are not followed."""
-        found, folders = {}, [f"{folder.rstrip('/')}/" if folder else ""]
+        return self._walk(folder)[0]
+
+    def _walk(self, folder: str) -> tuple[dict[str, Stamp], list[str]]:
+        """Files, and links to folders."""
+        found, links, folders = {}, [], [f"{folder.rstrip('/')}/" if folder else ""]
         for prefix in folders:
             with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.url(prefix)) as entries:
                 for entry in entries:
                     if entry.is_dir(follow_symlinks=False):
                         folders.append(f"{prefix}{entry.name}/")
-                    elif entry.is_file():
-                        with suppress(FileNotFoundError):
-                            found[prefix + entry.name] = _stamp_of(entry.stat())
-        return found
+                    elif entry.is_symlink() and Path(entry).is_dir():
+                        links.append(prefix + entry.name)
+                    else:
+                        with suppress(OSError):  # gone by now, or a link that leads nowhere
+                            if entry.is_file():
+                                found[prefix + entry.name] = _stamp_of(entry.stat())
+        return found, links
 
     def delete(self, keys: Iterable[str]) -> None:
         """Folders that become empty go too, but for the top ones, which readers open."""

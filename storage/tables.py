@@ -159,7 +159,7 @@ def track_numbers(ids: Sequence[str]) -> ndarray:
 
 
 def _sensor_row(capture: Capture, files: Inventory) -> dict[str, Any]:
-    row = {
+    row: dict[str, Any] = {
         "name": capture.sensor,
         "kind": "lidar",
         "path": capture.path,
@@ -172,6 +172,9 @@ def _sensor_row(capture: Capture, files: Inventory) -> dict[str, Any]:
     if isinstance(capture, Image):
         row |= {"kind": "camera", "intrinsics": capture.intrinsics.ravel()}
         row |= {"width": capture.width, "height": capture.height}
+        if lens := capture.lens:  # the path names the image as it was recorded
+            row |= {"intrinsics": lens.intrinsics.ravel(), "width": lens.width, "height": lens.height}
+            row |= {"distortion_model": lens.model, "distortion": lens.coefficients}
     return row
 
 

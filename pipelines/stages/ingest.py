@@ -6,14 +6,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from ...models.drive import Capture, DriveLog, Image, Sweep
+from ...storage.digest import digest
 from ...storage.errors import BadInput
 from ...storage.records import Inventory
-from ...storage.sources.base import StoredSensors
-from ...storage.store import Store
+from ...storage.sources.base import MAX_POINTS, EncodedSensors, StoredSensors
+from ...storage.store import FolderStore, Store
 
 MAX_SPEED_MPS = 100.0
 POSE_SLACK_M = 2.0  # a localiser's correction
@@ -31,18 +33,28 @@ class Checked:
     sha256: str = ""
     size: int = 0
     fault: str = ""
+    may_be_cut: bool = False  # a bare file of points, where a message states its own length
 
 
 def captures(log: DriveLog, keys_only: bool = False) -> list[Capture]:
     return [c for frame in log.frames if frame.is_key or not keys_only for c in (*frame.sweeps, *frame.images)]
 
 
+def identity_of(log: DriveLog) -> str:
+    """Tells another log of the same name from a changed one."""
+    return log.identity or digest(log.frames[0].frame_id, log.frames[0].timestamp_ns)
+
+
 def check_geometry(log: DriveLog) -> None:
+    if not any(frame.is_key for frame in log.frames) or (np.diff([f.timestamp_ns for f in log.frames]) <= 0).any():
+        raise BadInput("a log needs a keyframe, and frames in order of increasing time")
     ordered = sorted(captures(log), key=lambda capture: capture.timestamp_ns)
     for capture, before in zip(ordered, ordered[:1] + ordered, strict=False):
         mount_m = np.linalg.norm(capture.ego_from_sensor[:3, 3])
         moved_m = np.linalg.norm(capture.world_from_ego[:3, 3] - before.world_from_ego[:3, 3])
         gap_s = (capture.timestamp_ns - before.timestamp_ns) * 1e-9
+        if not np.isfinite(capture.world_from_sensor).all():
+            raise BadInput(f"broken pose or calibration at {capture.path}: it is not finite")
         if mount_m > MAX_MOUNT_DISTANCE_M:
             raise BadInput(f"broken calibration: {capture.sensor} is mounted {mount_m:.0f} m from the vehicle")
         if capture.world_from_ego[2, 2] < MIN_UPRIGHT:
@@ -56,22 +68,47 @@ def stored_sensors(log: DriveLog) -> StoredSensors:
     return log.sensors
 
 
+def spool_for(log: DriveLog, scratch: str | Path) -> Store | None:
+    """Where to keep copies of the log's files, if they are not on this machine."""
+    is_remote = isinstance(log.sensors, StoredSensors) and not isinstance(log.sensors.store, FolderStore)
+    return FolderStore(Path(scratch) / "spool") if is_remote else None
+
+
+def content_key(image: Image, sha256: str) -> str:
+    """Names the pixels that a detector sees."""
+    return digest(sha256, image.lens, image.intrinsics, image.width, image.height) if image.lens else sha256
+
+
+def _content(log: DriveLog, capture: Capture) -> bytes:
+    """The stored bytes, once they are known to decode. A plug-in's reader may give only arrays."""
+    sensors = log.sensors
+    if isinstance(sensors, EncodedSensors):
+        data = sensors.content(capture)
+        sensors.verify(capture, data)
+        return data
+    if isinstance(capture, Image):
+        pixels = sensors.pixels(capture)
+        if pixels.shape != (capture.height, capture.width, 3) or pixels.dtype != np.uint8:
+            raise BadInput(f"{pixels.dtype} {pixels.shape} is not uint8 {capture.height, capture.width, 3}")
+        return pixels.tobytes()
+    assert isinstance(capture, Sweep)
+    points = sensors.points(capture)
+    if not 0 < len(points) <= MAX_POINTS or points.xyz_m.shape[1:] != (3,) or not np.isfinite(points.xyz_m).all():
+        raise BadInput(f"needs from 1 to {MAX_POINTS:,} points, each of three finite numbers")
+    return points.xyz_m.tobytes() + points.offset_s.tobytes()
+
+
 def check_captures(log: DriveLog, spool: Store | None) -> Iterator[Checked]:
     """Read and decode each file once. Good ones are copied to `spool`, so that later stages download nothing."""
-    sensors = stored_sensors(log)
 
     def check(capture: Capture) -> Checked:
         try:
-            data = sensors.content(capture)
-            if isinstance(capture, Image):
-                sensors.decode_image(capture, data)
-            elif isinstance(capture, Sweep):
-                sensors.decode_sweep(capture, data)
+            data = _content(log, capture)
         except BadInput as error:
             return Checked(capture, fault=str(error).removeprefix(f"{capture.path}: "))
         if spool:
             spool.write(capture.path, data)
-        return Checked(capture, hashlib.sha256(data).hexdigest(), len(data))
+        return Checked(capture, hashlib.sha256(data).hexdigest(), len(data), "", isinstance(log.sensors, StoredSensors))
 
     with ThreadPoolExecutor(READERS) as pool:
         yield from pool.map(check, captures(log))
@@ -81,7 +118,7 @@ def take_inventory(checks: Sequence[Checked]) -> Inventory:
     lost = {check.capture.path: check.fault for check in checks if check.fault}
     by_lidar = defaultdict(list)
     for check in checks:
-        if isinstance(check.capture, Sweep) and not check.fault:
+        if isinstance(check.capture, Sweep) and check.may_be_cut:
             by_lidar[check.capture.sensor].append(check)
     for sweeps in by_lidar.values():
         for index, check in enumerate(sweeps):
@@ -106,8 +143,9 @@ def without_lost(log: DriveLog, files: Inventory, max_lost_share: float, spool: 
         )
         for frame in log.frames
     ]
-    sensors = copy.copy(stored_sensors(log))
-    sensors.store = spool or sensors.store
-    return DriveLog(
-        log.log_id, tuple(frame for frame in frames if frame.is_key or frame.sweeps or frame.images), sensors
-    )
+    sensors = log.sensors
+    if spool:
+        sensors = copy.copy(stored_sensors(log))
+        sensors.store = spool
+    kept = tuple(frame for frame in frames if frame.is_key or frame.sweeps or frame.images)
+    return replace(log, frames=kept, sensors=sensors)

@@ -8,6 +8,7 @@ from numpy import ndarray
 from ...models.drive import DriveLog, Image
 from ...models.scene import Detections
 from ...storage.detection_cache import DetectionCache
+from .ingest import content_key
 
 Detect = Callable[[Sequence[ndarray]], list[Detections]]
 RATE_SLACK = 0.9  # a 2 Hz camera's images are not all a full 0.5 s apart
@@ -35,7 +36,7 @@ def observe(
     """Each image's path and detections, as they become known."""
     by_content = defaultdict(list)
     for image in images:
-        by_content[sha256[image.path]].append(image)
+        by_content[content_key(image, sha256[image.path])].append(image)
     missing = defaultdict(list)
     for content, same in by_content.items():
         if (found := cache.get(content)) is None:

@@ -1,24 +1,41 @@
 """Readers of log formats. Axes, units and box conventions are converted here, once."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from ..errors import BadInput
+from ..records import Origin
 from ..store import open_store
-from .base import Sampling, Source
-from .kitti import find_kitti
-from .nuscenes import find_nuscenes
+from .base import Entry, Pending, Source
+from .kitti import KittiSource
+from .nuscenes import NuScenesSource
+from .options import Sampling, SourceSettings
+from .plugins import installed_plugins, load_plugin
 
-__all__ = ["Sampling", "Source", "open_source"]
+__all__ = ["Entry", "Pending", "Sampling", "Source", "SourceSettings", "open_source", "reopen_source"]
+
+FORMATS: list[type[Source]] = [NuScenesSource, KittiSource]
 
 
-def open_source(address: str | Path, sampling: Sampling | None = None) -> Source:
+def open_source(
+    address: str | Path, sampling: Sampling | None = None, settings: SourceSettings | None = None
+) -> Source:
     """Recognise the format of a folder or an S3 prefix from its layout."""
-    store = open_store(address)
+    store, sampling, settings = open_store(address), sampling or Sampling(), settings or SourceSettings()
     if not store.children():
         raise BadInput(f"{store.address}: no such folder, or it is empty")
-    for find in (find_nuscenes, find_kitti):
-        if source := find(store, sampling or Sampling()):
+    for kind in [load_plugin(settings.plugin)] if settings.plugin else [*installed_plugins(), *FORMATS]:
+        if source := kind.find(store, sampling, settings):
             return source
+    if settings.plugin:
+        raise BadInput(f"{store.address}: the plug-in {settings.plugin} does not recognise it")
     raise BadInput(
         f"{store.address}: found neither nuScenes tables (VERSION/scene.json) nor KITTI raw drives (DATE/*_sync/)"
     )
+
+
+def reopen_source(origin: Origin, settings: Mapping[str, Any], moved_to: str | Path | None = None) -> Source:
+    """A published log's source, read as it was then. `settings` are those of its version."""
+    options = Sampling(**settings["sampling"]), SourceSettings(**settings.get("source", {}))
+    return open_source(moved_to or origin.address, *options)

@@ -2,42 +2,125 @@
 
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+from functools import partial
+from pathlib import Path
+from typing import ClassVar, Self
 
 import numpy as np
 import PIL.Image
 from jaxtyping import Float, UInt8
 from numpy import ndarray
-from pydantic import BaseModel, ConfigDict, Field
 
 from ...models.drive import Capture, DriveLog, Image, Points, Sweep
 from ...models.scene import Boxes
+from ..digest import digest
 from ..errors import BadInput, reading
-from ..store import Store
+from ..store import Stamp, Store
+from .confined import confine
+from .dates import date_in
+from .options import Sampling, SourceSettings
 
 MAX_IMAGE_PIXELS = 64_000_000
-MAX_CAPTURE_BYTES = 256 << 20  # 13 million nuScenes points
+MAX_CAPTURE_BYTES = 256 << 20
+MAX_POINTS = 10_000_000  # in one sweep
 MAX_RANGE_M = 1000.0
+LISTERS = 8
+MAX_PROBED_FOLDERS = 64  # to recognise a layout: each costs a request, and an archive may have 100,000
+MAX_SINGLE_LOGS = 16  # more are listed sooner by one pass over the whole source
 
 
-class Sampling(BaseModel):
-    """Which of a source's captures become part of a log."""
+@dataclass(frozen=True)
+class Entry:
+    """What is known of a log without opening a recording or a sensor file."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    stamp: str  # changes with its files, tables and calibration; it does not cover settings
+    modified_ns: int  # of its newest file
+    start: date | None
+    size_bytes: int
+    unfinished: str = ""  # why its upload is visibly incomplete
+    whole: bool = False  # whether the layout proves it complete
 
-    frame_rate_hz: float = Field(
-        default=5.0, ge=0, description="Sweeps between keyframes are added up to this rate in all"
-    )
-    image_rate_hz: float = Field(
-        default=0.0, ge=0, description="Images between keyframes are added up to this rate in all"
-    )
-    cameras: tuple[str, ...] = Field(
-        default=(), description="Cameras to use; by default all, but of KITTI's only image_02"
-    )
+    @classmethod
+    def of(cls, files: Mapping[str, Stamp | None], start: date | None, unfinished: str = "", also: str = "") -> Self:
+        """Without a start, the day on which the first file arrived stands in."""
+        found = [stamp for stamp in files.values() if stamp]
+        times_ns = [round(stamp.changed_s * 1e9) for stamp in found]
+        listed = [(key, stamp and (stamp.size, stamp.tag)) for key, stamp in sorted(files.items())]
+        return cls(
+            digest(repr(listed), also),
+            max(times_ns, default=0),
+            start or (day_of(min(times_ns)) if found else None),
+            sum(stamp.size for stamp in found),
+            unfinished or ("" if found else "none of its files is there"),
+        )
 
 
-class StoredSensors:
-    """Reads images, and sweeps that are rows of float32 starting with x, y and z."""
+@dataclass(frozen=True)
+class Pending:
+    """A log for another process to read. `scratch` is a folder that lasts as long as the log is used."""
+
+    reader: Callable[[Path], DriveLog] | None = None
+    log: DriveLog | None = None  # where reading cost next to nothing
+
+    def read(self, scratch: str | Path) -> DriveLog:
+        if self.reader:
+            return self.reader(Path(scratch))
+        assert self.log
+        return self.log
+
+
+def day_of(time_ns: int) -> date | None:
+    with suppress(ValueError, OverflowError, OSError):
+        return datetime.fromtimestamp(time_ns // 10**9, UTC).date()
+    return None
+
+
+def decode_picture(name: str, data: bytes, width: int, height: int) -> PIL.Image.Image:
+    """The size is checked before any pixel is decoded."""
+    try:
+        picture = PIL.Image.open(io.BytesIO(data), formats=("JPEG", "PNG", "WEBP", "BMP"))
+        if picture.size != (width, height):
+            raise BadInput(f"{name}: {picture.width}x{picture.height} pixels, but calibrated for {width}x{height}")
+        picture.load()
+        return picture
+    except PIL.UnidentifiedImageError as error:
+        raise BadInput(f"{name}: not a JPEG, PNG, WebP or BMP image") from error
+    except (OSError, SyntaxError, ValueError, PIL.Image.DecompressionBombError) as error:
+        raise BadInput(f"{name}: {error}") from error
+
+
+class EncodedSensors(ABC):
+    """Captures that are stored as bytes, which can be fingerprinted."""
+
+    @abstractmethod
+    def content(self, capture: Capture) -> bytes: ...
+
+    @abstractmethod
+    def decode_image(self, image: Image, data: bytes) -> UInt8[ndarray, "height width 3"]: ...
+
+    @abstractmethod
+    def decode_sweep(self, sweep: Sweep, data: bytes) -> Points: ...
+
+    def verify(self, capture: Capture, data: bytes) -> None:
+        if isinstance(capture, Image):
+            self.decode_image(capture, data)
+        elif isinstance(capture, Sweep):
+            self.decode_sweep(capture, data)
+
+    def pixels(self, image: Image) -> UInt8[ndarray, "height width 3"]:
+        return self.decode_image(image, self.content(image))
+
+    def points(self, sweep: Sweep) -> Points:
+        return self.decode_sweep(sweep, self.content(sweep))
+
+
+class StoredSensors(EncodedSensors):
+    """Reads image files, and sweeps that are rows of float32 starting with x, y and z."""
 
     def __init__(self, store: Store, floats_per_point: int) -> None:
         self.store, self.floats_per_point = store, floats_per_point
@@ -46,28 +129,15 @@ class StoredSensors:
         with reading(capture.path):
             return self.store.read(capture.path, MAX_CAPTURE_BYTES)
 
-    def pixels(self, image: Image) -> UInt8[ndarray, "height width 3"]:
-        return self.decode_image(image, self.content(image))
-
-    def points(self, sweep: Sweep) -> Points:
-        return self.decode_sweep(sweep, self.content(sweep))
-
     def decode_image(self, image: Image, data: bytes) -> UInt8[ndarray, "height width 3"]:
-        try:
-            picture = PIL.Image.open(io.BytesIO(data), formats=("JPEG", "PNG", "WEBP", "BMP"))
-            if picture.size != (image.width, image.height):
-                sizes = f"{picture.width}x{picture.height} pixels, but calibrated for {image.width}x{image.height}"
-                raise BadInput(f"{image.path}: {sizes}")
-            return np.array(picture.convert("RGB"))
-        except PIL.UnidentifiedImageError as error:
-            raise BadInput(f"{image.path}: not a JPEG, PNG, WebP or BMP image") from error
-        except (OSError, SyntaxError, ValueError, PIL.Image.DecompressionBombError) as error:
-            raise BadInput(f"{image.path}: {error}") from error
+        return np.array(decode_picture(image.path, data, image.width, image.height).convert("RGB"))
 
     def decode_sweep(self, sweep: Sweep, data: bytes) -> Points:
         if not data or len(data) % (4 * self.floats_per_point):
             raise BadInput(f"{sweep.path}: {len(data)} bytes are not whole points of {self.floats_per_point} floats")
         xyz_m = np.frombuffer(data, "<f4").reshape(-1, self.floats_per_point)[:, :3]
+        if len(xyz_m) > MAX_POINTS:
+            raise BadInput(f"{sweep.path}: {len(xyz_m):,} points are over the limit of {MAX_POINTS:,}")
         xyz_m = xyz_m[(np.abs(xyz_m) < MAX_RANGE_M).all(axis=1)]  # drivers write NaN where a ray met nothing
         if not len(xyz_m):
             raise BadInput(f"{sweep.path}: holds no finite point")
@@ -77,10 +147,20 @@ class StoredSensors:
 class Source(ABC):
     """An archive of logs in one format."""
 
-    format: str
+    format: ClassVar[str]
 
-    def __init__(self, store: Store, sampling: Sampling) -> None:
-        self.store, self.sampling = store, sampling
+    def __init__(self, store: Store, sampling: Sampling, settings: SourceSettings) -> None:
+        self.store, self.sampling, self.settings = confine(store, settings.linked_folders), sampling, settings
+
+    @classmethod
+    @abstractmethod
+    def find(cls, store: Store, sampling: Sampling, settings: SourceSettings) -> Self | None:
+        """The source, if the store has this layout."""
+
+    @property
+    def address(self) -> str:
+        """The folder that paths start from. It holds SOURCE where that is one drive, version or recording."""
+        return self.store.address
 
     @abstractmethod
     def log_ids(self) -> list[str]:
@@ -89,6 +169,30 @@ class Source(ABC):
     @abstractmethod
     def read(self, log_id: str) -> DriveLog:
         """A log's rig, times and poses. No image or sweep is opened, and no annotation."""
+
+    def files(self, log_id: str) -> Mapping[str, Stamp | None]:
+        """Those that the log is made from: by default the file or the folder that has the log's id."""
+        stamp = self.store.stamp(log_id)
+        return {log_id: stamp} if stamp else self.store.walk(log_id)
+
+    def entries(self, log_ids: Collection[str] | None = None) -> dict[str, Entry]:
+        """Of all logs, or of some. A log's faults are left for `read` to report."""
+        wanted = list(self.log_ids() if log_ids is None else log_ids)
+        with ThreadPoolExecutor(LISTERS) as pool:
+            listed = zip(wanted, pool.map(self.files, wanted), strict=True)
+            return {log_id: Entry.of(files, date_in(log_id)) for log_id, files in listed}
+
+    def pending(self, log_id: str) -> Pending:
+        return Pending(partial(self._read_with_scratch, log_id))
+
+    def _read_with_scratch(self, log_id: str, scratch: Path) -> DriveLog:
+        return self.read(log_id)
+
+    def image_paths(self) -> Iterator[str]:
+        """Of all logs that can be read."""
+        for log_id in self.log_ids():
+            with suppress(BadInput):
+                yield from (image.path for frame in self.read(log_id).frames for image in frame.images)
 
     def truth(self, log: DriveLog) -> Boxes:
         """The source's own annotations of a log's keyframes."""
@@ -100,10 +204,14 @@ class Source(ABC):
         return list(self.sampling.cameras or present)
 
 
-def checked_image(capture: Capture, intrinsics: Float[ndarray, "3 3"], width: int, height: int) -> Image:
+def check_optics(sensor: str, intrinsics: Float[ndarray, "3 3"], width: int, height: int) -> None:
     if not 0 < width * height <= MAX_IMAGE_PIXELS or width < 0:
-        raise ValueError(f"{capture.sensor} has {width}x{height} pixels; the limit is {MAX_IMAGE_PIXELS:,}")
+        raise ValueError(f"{sensor} has {width}x{height} pixels; the limit is {MAX_IMAGE_PIXELS:,}")
     is_matrix = intrinsics.shape == (3, 3) and np.isfinite(intrinsics).all()
     if not is_matrix or min(intrinsics[0, 0], intrinsics[1, 1]) <= 0 or not np.allclose(intrinsics[2], [0, 0, 1]):
-        raise ValueError(f"{capture.sensor} has broken intrinsics {intrinsics.tolist()}")
+        raise ValueError(f"{sensor} has broken intrinsics {intrinsics.tolist()}")
+
+
+def checked_image(capture: Capture, intrinsics: Float[ndarray, "3 3"], width: int, height: int) -> Image:
+    check_optics(capture.sensor, intrinsics, width, height)
     return Image(**vars(capture), intrinsics=intrinsics, width=width, height=height)

@@ -1,8 +1,11 @@
 """KITTI raw drives, synced and rectified. The ego frame is the IMU's."""
 
 import re
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -11,13 +14,17 @@ from numpy import ndarray
 from ...models.drive import Capture, DriveLog, Frame, Image, Points, Sweep
 from ...models.geometry import Pose, interpolate_poses, transform
 from ..errors import BadInput, reading
-from ..store import Store, split_address
-from .base import Sampling, Source, StoredSensors, checked_image
+from ..store import FolderStore, Stamp, Store, split_address
+from .base import LISTERS, MAX_PROBED_FOLDERS, MAX_SINGLE_LOGS, Entry, Pending, Source, StoredSensors, checked_image
+from .confined import confine
+from .dates import date_in
 from .kitti_text import CalibrationFile, read_oxts, read_times
+from .options import Sampling, SourceSettings
 
 FLOATS_PER_POINT = 4  # x, y, z, reflectance
 LIDAR = "velodyne_points"
 CAMERAS = ("image_02", "image_03", "image_00", "image_01")  # they share one view, so colour and left come first
+CALIBRATION = ("calib_cam_to_cam.txt", "calib_imu_to_velo.txt", "calib_velo_to_cam.txt")
 HALF_TURN_NS = 51_500_000  # where a drive has no start and end stamps
 TURN_STEPS = 1024  # the ego moves 3 mm in one at 30 m/s
 
@@ -56,22 +63,35 @@ class Trajectory:
         return np.asarray(interpolate_poses(self.times_ns[near], self.poses[near], np.array([time_ns]))[0])
 
 
-def find_kitti(store: Store, sampling: Sampling) -> "KittiSource | None":
-    """The address may be a folder of dates, one date or one drive."""
-    if "oxts/" in store.children():
-        date, drive = split_address(store.address)
-        return KittiSource(date, sampling, [f"{drive}/"])
-    folders = ["", *(name for name in store.children() if name.endswith("/"))]
-    drives = [folder + name for folder in folders for name in store.children(folder) if name.endswith("_sync/")]
-    return KittiSource(store, sampling, drives) if drives else None
+def _is_drive(folders: list[str]) -> bool:
+    return len(folders) == 2 and folders[1].endswith("_sync")
+
+
+def _drives_in(store: Store, folders: list[str]) -> list[str]:
+    with ThreadPoolExecutor(LISTERS) as pool:
+        listed = zip(folders, pool.map(store.children, folders), strict=True)
+        return [folder + name for folder, names in listed for name in names if name.endswith("_sync/")]
 
 
 class KittiSource(Source):
     format = "kitti"
 
-    def __init__(self, store: Store, sampling: Sampling, drives: list[str]) -> None:
-        super().__init__(store, sampling)
-        self.drives = drives
+    def __init__(self, store: Store, sampling: Sampling, settings: SourceSettings, drives: list[str]) -> None:
+        super().__init__(store, sampling, settings)
+        self.store, self.drives = confine(store, settings.linked_folders, _is_drive), drives
+
+    @classmethod
+    def find(cls, store: Store, sampling: Sampling, settings: SourceSettings) -> Self | None:
+        """The address may be a folder of dates, one date or one drive."""
+        names = store.children()
+        if "oxts/" in names:
+            date, drive = split_address(store.address)
+            return cls(date, sampling, settings, [f"{drive}/"])
+        folders = [name for name in names if name.endswith("/") and not name.endswith("_sync/")]
+        drives = [name for name in names if name.endswith("_sync/")] + _drives_in(store, folders[:MAX_PROBED_FOLDERS])
+        if not any("oxts/" in store.children(drive) for drive in drives[:MAX_PROBED_FOLDERS]):
+            return None
+        return cls(store, sampling, settings, drives + _drives_in(store, folders[MAX_PROBED_FOLDERS:]))
 
     @cached_property
     def _folders(self) -> dict[str, list[str]]:
@@ -82,6 +102,29 @@ class KittiSource(Source):
 
     def log_ids(self) -> list[str]:
         return sorted(self._folders)
+
+    def entries(self, log_ids: Collection[str] | None = None) -> dict[str, Entry]:
+        wanted = {log_id: self._folders[log_id] for log_id in (self.log_ids() if log_ids is None else log_ids)}
+        files: dict[str, dict[str, Stamp | None]] = {drive: {} for drives in wanted.values() for drive in drives}
+        for folder in files if isinstance(self.store, FolderStore) or len(files) <= MAX_SINGLE_LOGS else [""]:
+            for key, stamp in self.store.walk(folder).items():
+                parts = key.split("/")
+                for depth in (1, 2):
+                    drive = "/".join(parts[:depth]) + "/"
+                    if drive in files and parts[depth] in ("oxts", LIDAR, *CAMERAS) and parts[-1][0] != ".":
+                        files[drive][key] = stamp
+        dates = {drive: drive[: drive.rfind("/", 0, -1) + 1] for drive in files}
+        rigs = {date: {date + c: self.store.stamp(date + c) for c in CALIBRATION} for date in set(dates.values())}
+        entries = {}
+        for log_id, drives in wanted.items():
+            drive, rig = drives[0], rigs[dates[drives[0]]]
+            absent = [key for key in (*rig, f"{drive}oxts/timestamps.txt") if not (rig.get(key) or key in files[drive])]
+            unfinished = f"{absent[0]} is not there" if absent else ""
+            entries[log_id] = Entry.of(files[drive] | rig, date_in(log_id), unfinished, repr(drives))
+        return entries
+
+    def pending(self, log_id: str) -> Pending:
+        return Source.pending(KittiSource(self.store, self.sampling, self.settings, self._folders[log_id]), log_id)
 
     def read(self, log_id: str) -> DriveLog:
         found = self._folders.get(log_id, [])

@@ -1,36 +1,46 @@
 """Logs in the nuScenes layout: version folders of tables beside the sensor files that they name."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import pairwise
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from ...models.drive import Capture, DriveLog, Frame, Image, Sweep
 from ...models.geometry import Pose, interpolate_poses
 from ...models.scene import Boxes
+from ..digest import digest
 from ..errors import BadInput, reading
-from ..store import Store, split_address
-from .base import Sampling, Source, StoredSensors, checked_image
+from ..store import Stamp, Store, split_address
+from .base import LISTERS, MAX_PROBED_FOLDERS, Entry, Pending, Source, StoredSensors, checked_image, day_of
+from .confined import confine
 from .nuscenes_tables import Record, Row, Tables, nanoseconds, pose_of
 from .nuscenes_truth import read_truth
+from .options import Sampling, SourceSettings
 
 FLOATS_PER_POINT = 5  # x, y, z, intensity, ring
 SAME_TIME_NS = 1_000_000
 NEAR_TIME_NS = 60_000_000  # over half the period of a 10 Hz sensor
 SENSOR_FOLDERS = ("samples/", "sweeps/", "maps/")
+MAX_SINGLE_FILES = 2000  # more are stamped sooner by listing their folders
 
 
-def find_nuscenes(store: Store, sampling: Sampling) -> "NuScenesSource | None":
-    """The address may be the archive's root or one of its version folders."""
-    names = store.children()
-    if "scene.json" in names:
-        root, version = split_address(store.address)
-        return NuScenesSource(root, sampling, [version])
-    folders = [name for name in names if name.endswith("/") and name not in SENSOR_FOLDERS]
-    versions = [folder[:-1] for folder in folders if store.stamp(f"{folder}scene.json")]
-    return NuScenesSource(store, sampling, versions) if versions else None
+class Moment(NamedTuple):
+    """The records that make one frame."""
+
+    name: str
+    time_ns: int
+    is_key: bool
+    records: list[Record]
+
+
+def _is_channel(channels: Collection[str], folders: list[str]) -> bool:
+    return len(folders) == 2 and folders[1] in channels
 
 
 def times_between(key_times_ns: Sequence[int], rate_hz: float) -> list[int]:
@@ -54,9 +64,22 @@ def take_nearest(records: list[Record], time_ns: int, within_ns: float) -> Recor
 class NuScenesSource(Source):
     format = "nuscenes"
 
-    def __init__(self, store: Store, sampling: Sampling, versions: Sequence[str]) -> None:
-        super().__init__(store, sampling)
-        self.versions = [Tables(store, version) for version in versions]
+    def __init__(self, store: Store, sampling: Sampling, settings: SourceSettings, versions: Sequence[str]) -> None:
+        super().__init__(store, sampling, settings)
+        self.versions = [Tables(self.store, version) for version in versions]
+
+    @classmethod
+    def find(cls, store: Store, sampling: Sampling, settings: SourceSettings) -> Self | None:
+        """The address may be the archive's root or one of its version folders."""
+        names = store.children()
+        if "scene.json" in names:
+            root, version = split_address(store.address)
+            return cls(root, sampling, settings, [version])
+        folders = [name[:-1] for name in names if name.endswith("/") and name not in SENSOR_FOLDERS]
+        likely = sorted(folders, key=lambda folder: not folder.startswith("v1."))[:MAX_PROBED_FOLDERS]
+        if not any(store.stamp(f"{folder}/scene.json") for folder in likely):
+            return None
+        return cls(store, sampling, settings, [folder for folder in folders if store.stamp(f"{folder}/scene.json")])
 
     @cached_property
     def _scenes(self) -> dict[str, dict[str, Tables]]:
@@ -84,6 +107,59 @@ class NuScenesSource(Source):
         return tables, samples
 
     def read(self, log_id: str) -> DriveLog:
+        tables, moments, records = self._moments(log_id)
+        frames = tuple(self._frame(tables, moment, self._pose_at(tables, moment, records)) for moment in moments)
+        channels = {tables.sensor(record.calibration)[0] for record in records}
+        store = confine(self.store, self.settings.linked_folders, partial(_is_channel, channels))
+        return DriveLog(log_id, frames, StoredSensors(store, FLOATS_PER_POINT))
+
+    def pending(self, log_id: str) -> Pending:
+        """The tables are parsed already, and are too large to send."""
+        return Pending(log=self.read(log_id))
+
+    def entries(self, log_ids: Collection[str] | None = None) -> dict[str, Entry]:
+        entries, described = {}, {}
+        for log_id in self.log_ids() if log_ids is None else log_ids:
+            try:
+                tables, moments, records = self._moments(log_id)
+            except BadInput as error:
+                entries[log_id] = Entry(digest(str(error)), 0, None, 0)
+                continue
+            used = [record.path for moment in moments for record in moment.records]
+            keys = [(moment.name, moment.time_ns) for moment in moments if moment.is_key]
+            rows = digest(repr((keys, list(map(tuple, records)))), tables.geometry(records))
+            described[log_id] = [record.path for record in records], used, day_of(moments[0].time_ns), rows
+        stamps = self._stamps([path for paths, *_ in described.values() for path in paths])
+        for log_id, (paths, used, start, rows) in described.items():
+            entry = Entry.of({path: stamps.get(path) for path in paths}, start, also=rows)
+            sizes = [stamp.size for path in used if (stamp := stamps.get(path))]
+            entries[log_id] = replace(entry, size_bytes=sum(sizes), whole=len(sizes) == len(used) and all(sizes))
+        return dict(sorted(entries.items()))
+
+    def _stamps(self, paths: list[str]) -> dict[str, Stamp | None]:
+        def single(path: str) -> dict[str, Stamp | None]:
+            with suppress(BadInput):
+                return {path: self.store.stamp(path)}
+            return {}
+
+        def listed(folder: str) -> dict[str, Stamp | None]:
+            with suppress(BadInput):
+                return {key: stamp for key, stamp in self.store.walk(folder).items() if key in wanted}
+            return {}
+
+        wanted = set(paths)
+        # Listings spell a path plainly.
+        plain = {p for p in wanted if "/" in p and "//" not in p and "/." not in f"/{p}" and not p.startswith("/")}
+        plain = plain if len(plain) > MAX_SINGLE_FILES else set()
+        folders = {path.rpartition("/")[0] for path in plain}
+        if len(folders) > MAX_PROBED_FOLDERS:
+            folders = {folder.partition("/")[0] for folder in folders}
+        with ThreadPoolExecutor(LISTERS) as pool:
+            parts = [*pool.map(listed, folders), *pool.map(single, wanted - plain)]
+        return {key: stamp for part in parts for key, stamp in part.items()}
+
+    def _moments(self, log_id: str) -> tuple[Tables, list[Moment], list[Record]]:
+        """In order of time. The records are all of the log's, used or not."""
         tables, samples = self.scene(log_id)
         records = [record for sample in samples for record in tables.records.get(sample["token"], [])]
         sensors = {tables.sensor(record.calibration) for record in records}
@@ -92,28 +168,28 @@ class NuScenesSource(Source):
         lidars.sort(key=lambda channel: (channel != "LIDAR_TOP", channel))
         if not cameras and not lidars:
             raise BadInput(f"{tables.name('sample_data')}: {log_id} has neither images nor sweeps")
-        frames, channels = [], lidars + cameras
+        moments = []
         for sample in samples:
             keys = {tables.sensor(r.calibration)[0]: r for r in tables.records.get(sample["token"], []) if r.is_key}
-            chosen, time_ns = [keys[c] for c in channels if c in keys], nanoseconds(sample["timestamp"])
-            pose = self._pose_at(tables, time_ns, chosen, records)
-            frames.append(self._frame(tables, sample["token"], time_ns, pose, True, chosen))
-        frames += self._between(tables, frames, records, lidars, cameras)
-        frames.sort(key=lambda frame: frame.timestamp_ns)
-        return DriveLog(log_id, tuple(frames), StoredSensors(self.store, FLOATS_PER_POINT))
+            chosen = [keys[channel] for channel in lidars + cameras if channel in keys]
+            moments.append(Moment(sample["token"], nanoseconds(sample["timestamp"]), True, chosen))
+        moments += self._between(tables, moments, records, lidars, cameras)
+        return tables, sorted(moments, key=lambda moment: moment.time_ns), records
 
     def truth(self, log: DriveLog) -> Boxes:
         return read_truth(self.scene(log.log_id)[0], log)
 
     def _between(
-        self, tables: Tables, keys: list[Frame], records: list[Record], lidars: list[str], cameras: list[str]
-    ) -> list[Frame]:
+        self, tables: Tables, keys: list[Moment], records: list[Record], lidars: list[str], cameras: list[str]
+    ) -> list[Moment]:
         """Frames of the captures between keyframes, timed by the first LiDAR or else the first camera."""
-        key_times = [frame.timestamp_ns for frame in keys]
+        key_times = [moment.time_ns for moment in keys]
         free = defaultdict(list)
         for record in records:
             if not record.is_key and key_times[0] < record.timestamp_ns < key_times[-1]:
                 free[tables.sensor(record.calibration)[0]].append(record)
+        if not free:
+            return []
         leader = (lidars + cameras)[0]
         rate_hz = max(self.sampling.frame_rate_hz * bool(lidars), self.sampling.image_rate_hz)
         wanted_times = times_between(key_times, rate_hz)
@@ -121,15 +197,16 @@ class NuScenesSource(Source):
         leads = {lead.timestamp_ns: lead for lead in taken if lead and lead.timestamp_ns not in key_times}
         image_times = times_between(key_times, self.sampling.image_rate_hz) if leads else []
         with_images = {min(leads, key=lambda time: abs(time - wanted)) for wanted in image_times}
-        frames = []
+        moments = []
         for time_ns, lead in leads.items():
             others = [c for c in lidars + cameras * (time_ns in with_images) if c != leader]
             chosen = [lead, *filter(None, (take_nearest(free[c], time_ns, NEAR_TIME_NS) for c in others))]
-            frames.append(self._frame(tables, lead.path, time_ns, tables.world_from_ego(lead), False, chosen))
-        return frames
+            moments.append(Moment(lead.path, time_ns, False, chosen))
+        return moments
 
-    def _pose_at(self, tables: Tables, time_ns: int, own: list[Record], records: list[Record]) -> Pose:
-        for record in own:
+    def _pose_at(self, tables: Tables, moment: Moment, records: list[Record]) -> Pose:
+        time_ns = moment.time_ns
+        for record in moment.records:
             if abs(record.timestamp_ns - time_ns) <= SAME_TIME_NS:
                 return tables.world_from_ego(record)
         by_time = {record.timestamp_ns: record for record in records}
@@ -138,10 +215,10 @@ class NuScenesSource(Source):
         poses = np.stack([tables.world_from_ego(by_time[time]) for time in times])
         return np.asarray(interpolate_poses(np.array(times), poses, np.array([time_ns]))[0])
 
-    def _frame(self, tables: Tables, name: str, time_ns: int, pose: Pose, is_key: bool, records: list[Record]) -> Frame:
+    def _frame(self, tables: Tables, moment: Moment, pose: Pose) -> Frame:
         images: list[Image] = []
         sweeps: list[Sweep] = []
-        for record in records:
+        for record in moment.records:
             self.store.url(record.path)
             channel, kind = tables.sensor(record.calibration)
             row = tables.row("calibrated_sensor", record.calibration)
@@ -153,4 +230,4 @@ class NuScenesSource(Source):
                     images.append(checked_image(capture, intrinsics, record.width, record.height))
                 else:
                     sweeps.append(Sweep(**vars(capture)))
-        return Frame(name, time_ns, pose, is_key, tuple(images), tuple(sweeps))
+        return Frame(moment.name, moment.time_ns, pose, moment.is_key, tuple(images), tuple(sweeps))

@@ -45,6 +45,7 @@ class Tables:
     def __init__(self, store: Store, version: str) -> None:
         self.store, self.version = store, version
         self._by_token: dict[str, dict[str, Row]] = {}
+        self._sensors: dict[str, tuple[str, str]] = {}
         self._broken: dict[str, BadInput] = {}
 
     def name(self, table: str) -> str:
@@ -97,10 +98,12 @@ class Tables:
 
     def sensor(self, calibration: str) -> tuple[str, str]:
         """Channel and modality."""
-        with reading(self.name("calibrated_sensor")):
-            sensor = self.row("sensor", self.row("calibrated_sensor", calibration)["sensor_token"])
-        with reading(self.name("sensor")):
-            return sensor["channel"], sensor["modality"].lower()
+        if calibration not in self._sensors:
+            with reading(self.name("calibrated_sensor")):
+                sensor = self.row("sensor", self.row("calibrated_sensor", calibration)["sensor_token"])
+            with reading(self.name("sensor")):
+                self._sensors[calibration] = sensor["channel"], sensor["modality"].lower()
+        return self._sensors[calibration]
 
     @cached_property
     def records(self) -> dict[str, list[Record]]:
@@ -128,6 +131,15 @@ class Tables:
 
         self.scan("ego_pose", keep)
         return poses
+
+    def geometry(self, records: list[Record]) -> str:
+        """The records' poses, calibrations and sensors as text, which changes when any of them does."""
+        try:
+            poses = [self._ego_poses.get(record.ego_pose) for record in records]
+        except BadInput as error:
+            return str(error)
+        tokens = sorted({record.calibration for record in records})
+        return repr((poses, [(self.rows("calibrated_sensor")[token], self.sensor(token)) for token in tokens]))
 
     def world_from_ego(self, record: Record) -> Pose:
         with reading(f"{self.name('ego_pose')}, for {record.path}"):

@@ -1,0 +1,33 @@
+"""The settings that decide how a source is read."""
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Sampling(Options):
+    """Which of a source's captures become part of a log."""
+
+    frame_rate_hz: float = Field(
+        default=5.0, ge=0, description="Sweeps between keyframes are added up to this rate in all"
+    )
+    image_rate_hz: float = Field(
+        default=0.0, ge=0, description="Images between keyframes are added up to this rate in all"
+    )
+    cameras: tuple[str, ...] = Field(
+        default=(), description="Cameras to use; by default all, but of KITTI's only image_02"
+    )
+
+
+class SourceSettings(Options):
+    keyframe_rate_hz: float = Field(default=10.0, gt=0, description="Recordings are labelled at most this often")
+    vehicle: str | None = Field(
+        default=None, description="A vehicle file for all recordings, or a folder with one for each vehicle"
+    )
+    join_splits: bool = Field(default=True, description="Whether `NAME_0.bag`, `NAME_1.bag` and so on form one log")
+    plugin: str | None = Field(default=None, description="The reader of a private format, as `module:Class`")
+    linked_folders: tuple[str, ...] = Field(
+        default=(), description="Folders outside SOURCE into which its symbolic links may lead"
+    )
