@@ -20,8 +20,8 @@ NAME = "camera_lidar"
 WARN_ODDS, HOLD_ODDS = 4.0, 6.0
 HOLD_STAMP_S = 0.15
 ENOUGH_SCORE = 15.0  # of a camera's best fit: with less, a turn of 3 degrees would often pass
-# So many independent boxes, with so few of them on a cluster under any account, mean an error past the search's range.
-LOST_BOXES, LOST_SHARE = 40.0, 0.06
+# The share of plain boxes that lie on a cluster: by chance, and with a sound rig on a bad day. It is usually 0.5.
+_CHANCE_SHARE, _POOR_SHARE = 0.04, 0.25
 _BIAS_DEG = 0.3  # between a detector's boxes and the points' outlines; more boxes do not lessen it
 _LEAST_STEP_S = 0.18  # frames that are closer in time add little
 _STRETCH = 60  # frames
@@ -55,7 +55,7 @@ def measure(draft: Draft, frames: Sequence[int], path: Trajectory) -> dict[str, 
         scan = draft.scans[frame]
         clusters, gap = find_clusters(scan, draft.slots[draft.slots.frame == frame]), beam_gap(scan)
         for view in scan.views:
-            if len(pairs := pair_view(frame, scan, view, clusters, path, gap)):
+            if len(pairs := pair_view(scan, view, clusters, path, gap)):
                 views[view.image.sensor].append(pairs)
     paired = {camera: Pairs.concatenate(views[camera]) for camera in sorted(views)}
     weights = {camera: independence(pairs) for camera, pairs in paired.items()}
@@ -77,21 +77,30 @@ def _clock(ahead_s: float, std_s: float | None = None) -> str:
     return f"{abs(ahead_s) * 1e3:.0f}{spread} ms {'ahead of' if ahead_s > 0 else 'behind'}"
 
 
+def _unmatched(camera: str, found: Misalignment) -> Finding:
+    """An error past the range of the search leaves the boxes on nothing, under every account."""
+    share = max(fit.matched for fit in (found.sound, found.turned, found.mistimed))
+    each = share * np.log(_CHANCE_SHARE / _POOR_SHARE) + (1 - share) * np.log((1 - _CHANCE_SHARE) / (1 - _POOR_SHARE))
+    seen = f"only {share:.0%} of the near objects in {camera or 'the cameras'} lie on LiDAR points"
+    return Finding(found.plain_boxes * each, f"{seen}: a calibration or clock is far off")
+
+
 def _finding(camera: str, found: Misalignment, ego_from_camera: ndarray) -> Finding:
-    turned, mistimed = found.turned.score - found.sound.score, found.mistimed.score - found.sound.score
-    matched = max(fit.matched for fit in (found.sound, found.turned, found.mistimed))
-    if camera and found.boxes >= LOST_BOXES and matched < LOST_SHARE:
-        cause = "its calibration or clock is far off, or it is mistaken for another camera"
-        return Finding(np.inf, f"only {matched:.0%} of {camera}'s 2D boxes lie on LiDAR objects: {cause}")
-    if mistimed > turned:
-        clock = _clock(found.mistimed.ahead_s, found.ahead_std_s)
-        return Finding(mistimed, f"the clock of {camera or 'all cameras'} is {clock} the LiDAR's")
+    fault, unmatched = found.fault, _unmatched(camera, found)
+    odds = fault.score - found.sound.score
+    if fault.score < ENOUGH_SCORE and fault.matched < _POOR_SHARE:  # the search may have found a coincidence
+        odds = min(odds, HOLD_ODDS)
+    if unmatched.odds > min(max(odds, WARN_ODDS), HOLD_ODDS):
+        return unmatched
+    if fault is found.mistimed:
+        clock = _clock(fault.ahead_s, found.ahead_std_s)
+        return Finding(odds, f"the clock of {camera or 'all cameras'} is {clock} the LiDAR's")
     angle, std = _turn_deg(found)
     about = np.abs(found.turned.turn_rad @ ego_from_camera[:3, :3]).argmax()
     who, axes = f"{camera} is turned against the LiDAR", ("pitch", "yaw", "roll")
     if not camera:
         who, axes = "the LiDAR is turned against all cameras", ("roll", "pitch", "yaw")
-    return Finding(turned, f"{who} by {angle:.1f}° ± {std:.1f}°, mostly in {axes[about]}")
+    return Finding(odds, f"{who} by {angle:.1f}° ± {std:.1f}°, mostly in {axes[about]}")
 
 
 def _findings(measured: Mapping[str, Misalignment], mounts: Mapping[str, ndarray]) -> list[Finding]:
@@ -115,8 +124,7 @@ def _figures(measured: Mapping[str, Misalignment]) -> dict[str, float]:
     figures: dict[str, float] = {}
     for camera, found in measured.items():
         if camera:
-            is_turned = found.turned.score >= found.mistimed.score
-            fit = found.turned if is_turned else found.mistimed
+            fit = found.fault
             own = {"boxes": found.boxes, "fault_log_odds": fit.score - found.sound.score}
             if fit.score >= ENOUGH_SCORE:
                 own |= {"rotation_deg": np.degrees(np.linalg.norm(fit.turn_rad)), "clock_ms": fit.ahead_s * 1e3}

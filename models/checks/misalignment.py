@@ -24,7 +24,7 @@ class Fit:
     turn_rad: Float[ndarray, " 3"]  # about the ego's axes
     covariance: Float[ndarray, "3 3"]
     ahead_s: float
-    matched: float  # the weighted share of boxes that lie on a cluster
+    matched: float  # the share of plain boxes that lie on a cluster
 
 
 @dataclass(frozen=True)
@@ -32,22 +32,27 @@ class Misalignment:
     """The best fit under each account of the camera."""
 
     boxes: float  # how many independent ones its boxes are worth
+    plain_boxes: float
     sound: Fit
     turned: Fit
     mistimed: Fit
     ahead_std_s: float
 
+    @property
+    def fault(self) -> Fit:
+        return self.mistimed if self.mistimed.score > self.turned.score else self.turned
+
 
 @njit(cache=True, fastmath=True)
 def _weigh(
     misses: ndarray, priors: ndarray, precision: ndarray, slopes: ndarray, weight: ndarray, turn: ndarray
-) -> tuple[float, float, ndarray, ndarray]:
-    """The log odds and matched weight at a turn, and the normal equations of a step of reweighted least squares.
+) -> tuple[float, ndarray, ndarray, ndarray]:
+    """The log odds at a turn, each box's matched weight, and the normal equations of reweighted least squares.
 
     A box shows its best rival, or none. Each edge has Student's t errors, as any one may be hidden or run into a
     neighbour.
     """
-    score, matched, matrix, vector, moved = 0.0, 0.0, np.zeros((3, 3)), np.zeros(3), np.zeros(4)
+    score, matched, matrix, vector, moved = 0.0, np.zeros(len(weight)), np.zeros((3, 3)), np.zeros(3), np.zeros(4)
     for b in range(len(weight)):
         for e in range(4):
             moved[e] = slopes[b, e, 0] * turn[0] + slopes[b, e, 1] * turn[1] + slopes[b, e, 2] * turn[2]
@@ -63,10 +68,10 @@ def _weigh(
                 odds, best = own, k
         if odds < 1e-3:
             continue
-        share = weight[b] * odds / (1 + odds)
-        score, matched = score + weight[b] * np.log1p(odds), matched + share
+        score += weight[b] * np.log1p(odds)
+        matched[b] = weight[b] * odds / (1 + odds)
         for e in range(4):
-            pull = share * precision[b, e] * 4 / (3 + (misses[b, best, e] - moved[e]) ** 2 * precision[b, e])
+            pull = matched[b] * precision[b, e] * 4 / (3 + (misses[b, best, e] - moved[e]) ** 2 * precision[b, e])
             for i in range(3):
                 vector[i] += pull * slopes[b, e, i] * misses[b, best, e]
                 for j in range(3):
@@ -82,6 +87,7 @@ def independence(pairs: Pairs) -> Float[ndarray, " n"]:
 
 def estimate(pairs: Pairs, weight: Float[ndarray, " n"]) -> Misalignment:
     precisions = [1 / (pairs.std**2 + blur**2) for blur in _BLURS_RAD]
+    plain_boxes = float(weight[pairs.plain].sum())
 
     def fit(clock: int, start: ndarray, prior_rad: float, prior_s: float) -> Fit:
         turn, prior = start, np.eye(3) / prior_rad**2
@@ -91,7 +97,8 @@ def estimate(pairs: Pairs, weight: Float[ndarray, " n"]) -> Misalignment:
             score, matched, matrix, vector = _weigh(misses, priors, precision, pairs.slopes, weight, at)
             turn = np.linalg.solve(matrix + prior, vector)
         score -= (at @ prior @ at + (AHEAD_S[clock] / prior_s) ** 2) / 2
-        return Fit(score, at, np.linalg.inv(matrix + prior), float(AHEAD_S[clock]), matched / weight.sum())
+        share = matched[pairs.plain].sum() / max(plain_boxes, 1e-9)
+        return Fit(score, at, np.linalg.inv(matrix + prior), float(AHEAD_S[clock]), share)
 
     def best(fits: list[Fit]) -> Fit:
         return max(fits, key=lambda each: each.score)
@@ -107,4 +114,4 @@ def estimate(pairs: Pairs, weight: Float[ndarray, " n"]) -> Misalignment:
     mistimed = best(clocks)
     belief = np.exp(scores - scores.max()) * np.gradient(AHEAD_S)
     spread_s = np.sqrt(np.average((AHEAD_S - mistimed.ahead_s) ** 2, weights=belief) + 0.01**2)
-    return Misalignment(float(weight.sum()), sound, turned, mistimed, float(spread_s))
+    return Misalignment(float(weight.sum()), plain_boxes, sound, turned, mistimed, float(spread_s))

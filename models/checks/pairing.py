@@ -6,7 +6,7 @@ Edges are left, top, right and bottom, on the image plane at unit depth. Near th
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float
 from numba import njit
 from numpy import ndarray
 
@@ -24,6 +24,7 @@ AHEAD_S = np.r_[-_LATER_S[::-1], 0.0, _LATER_S]  # how far the camera's clock ma
 WIDEST_TURN_RAD = np.radians(12.0)
 RIVALS = 6
 _CONFIDENT, _MOST_PER_IMAGE = 0.7, 20
+_PLAIN_M, _PLAIN_SCORE = 25.0, 0.95
 _BORDER = 0.006  # of the image's size: an edge this near to the border is not the object's
 # An edge's standard error: the detector's as a share of the box, the cluster's in metres, and the optics' as an angle.
 _EDGE_SHARE, _EDGE_M, _EDGE_RAD = 0.03, 0.08, np.radians(0.15)
@@ -34,7 +35,7 @@ _SIZES, _HEIGHT_SPREAD = tax.TYPICAL_SIZE_M, tax.SIZE_SPREAD[:, 2] + 0.12
 
 @dataclass(frozen=True)
 class Pairs(Table):
-    frame: Int[ndarray, " n"]
+    plain: Bool[ndarray, " n"]  # near, whole and certain: in any weather, the LiDAR sees most such objects
     edges: Float[ndarray, "n 4"]
     std: Float[ndarray, "n 4"]  # infinite for an edge that the image's border cuts
     slopes: Float[ndarray, "n 4 3"]  # how each edge moves as the camera turns about the ego's axes
@@ -136,7 +137,7 @@ def _slopes(edges: Float[ndarray, "n 4"]) -> Float[ndarray, "n 4 3"]:
     return np.stack([sides[0], ends[0], sides[1], ends[1]], 1)
 
 
-def pair_view(frame: int, scan: Scan, view: View, clusters: Clusters, path: Trajectory, beam_gap: float) -> Pairs:
+def pair_view(scan: Scan, view: View, clusters: Clusters, path: Trajectory, beam_gap: float) -> Pairs:
     image, found = view.image, _clear_boxes(view.detections or Detections.empty())
     focal, centre = np.tile(image.intrinsics.diagonal()[:2], 2), np.tile(image.intrinsics[:2, 2], 2)
     edges = (found.xyxy_px - centre) / focal
@@ -160,7 +161,8 @@ def pair_view(frame: int, scan: Scan, view: View, clusters: Clusters, path: Traj
         cameras_from_scene, view.delay_s - AHEAD_S, beam_gap,
     )  # fmt: skip
     slopes = _slopes(edges) @ image.ego_from_sensor[:3, :3].T
-    return Pairs(np.full(len(edges), frame), edges, std, slopes, misses, priors)
+    plain = (depth_m < _PLAIN_M) & (found.score > _PLAIN_SCORE) & ~is_cut.any(1)
+    return Pairs(plain[kept], edges, std, slopes, misses, priors)
 
 
 def beam_gap(scan: Scan) -> float:
