@@ -22,6 +22,7 @@ HOLD_STAMP_S = 0.15
 ENOUGH_SCORE = 15.0  # of a camera's best fit: with less, a turn of 3 degrees would often pass
 # The share of plain boxes that lie on a cluster: by chance, and with a sound rig on a bad day. It is usually 0.5.
 _CHANCE_SHARE, _POOR_SHARE = 0.04, 0.25
+_SHARED = 0.7  # of the score of separate fits; one fit for all cannot follow each camera's own small error
 _BIAS_DEG = 0.3  # between a detector's boxes and the points' outlines; more boxes do not lessen it
 _LEAST_STEP_S = 0.18  # frames that are closer in time add little
 _STRETCH = 60  # frames
@@ -104,12 +105,19 @@ def _finding(camera: str, found: Misalignment, ego_from_camera: ndarray) -> Find
 
 
 def _findings(measured: Mapping[str, Misalignment], mounts: Mapping[str, ndarray]) -> list[Finding]:
-    """One fault of the LiDAR is named in place of the cameras' own, if it accounts for more than any of them."""
+    """One fault of the LiDAR is named in place of the cameras' own, if each camera with evidence shows that fault."""
     found = {camera: _finding(camera, each, mounts.get(camera, np.eye(4))) for camera, each in measured.items()}
     shared = found.pop(_ALL, None)
-    if shared and shared.odds > max(WARN_ODDS, *(each.odds for each in found.values())):
-        return [shared]
-    return [each for each in found.values() if each.odds > WARN_ODDS]
+    own = [each for each in found.values() if each.odds > WARN_ODDS]
+    if not shared or shared.odds <= WARN_ODDS:
+        return own
+    witnesses = [camera for camera in found if measured[camera].fault.score >= ENOUGH_SCORE]
+    accounted = measured[_ALL].fault.score >= _SHARED * sum(measured[camera].fault.score for camera in witnesses)
+    if not accounted or any(found[camera].odds < WARN_ODDS / 2 for camera in witnesses):
+        return own
+    if len(witnesses) == 1 and found[witnesses[0]].odds > HOLD_ODDS:  # one camera alone cannot blame the LiDAR
+        return own
+    return [Finding(max(each.odds for each in (shared, *own)), shared.sentence)]
 
 
 def _stamp_findings(offsets: Mapping[str, float], cameras: int) -> Iterator[Finding]:
