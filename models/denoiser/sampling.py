@@ -23,6 +23,7 @@ from .consensus import Opinions, agree, with_second_opinion
 from .evidence import GIVEN, Evidence, gather_evidence
 from .flow import add_noise, sampling_levels
 from .network import Latents
+from .registration import BARE_BOX, register
 from .windows import Packer, cut_windows
 
 STEPS = 3
@@ -77,6 +78,8 @@ class Denoiser:
                 yield Slots.join(tracks, slots), self._surfaces(evidence, slots, shapes, opacity)
                 return
             before = Slots.join(tracks, slots)
+            outlines = [gaussians[:, :3] for gaussians in self._completed(shapes)] or [BARE_BOX] * len(tracks)
+            tracks = register(tracks, outlines, draft.scans)
             kept = [_trim(extend(track, draft.scans, times_s)) for track in tracks if track.score.max() > _LEAST_SCORE]
             slots = merge(Slots.join(kept, slots), draft.scans, times_s)
             shapes = shapes[before.track[KDTree(before.places()).query(slots.places())[1]]]
@@ -126,15 +129,19 @@ class Denoiser:
         return Opinions.concatenate(parts).by_row(), shape_sums / shape_weights[:, None, None], opacity
 
     @torch.inference_mode()
+    def _completed(self, shapes: torch.Tensor) -> list[Float[ndarray, "n 4"]]:
+        """Each track's whole surface. A network that does not denoise Gaussians has none."""
+        if not self.network.architecture.joint:
+            return []
+        decoded = self.network.shape_autoencoder.gaussians(shapes.to(self.device)).cpu().numpy()
+        return [gaussians[gaussians[:, 3] > _SOLID] for gaussians in decoded]
+
     def _surfaces(
         self, evidence: Evidence, anchors: Slots, shapes: torch.Tensor, opacity: Float[ndarray, "patches patch"]
     ) -> dict[int, Surface]:
         if not self.network.architecture.joint:
             return {}
-        completed = self.network.shape_autoencoder.gaussians(shapes.to(self.device)).cpu().numpy()
-        surfaces = {
-            track: Surface(gaussians[gaussians[:, 3] > _SOLID], {}) for track, gaussians in enumerate(completed)
-        }
+        surfaces = {track: Surface(gaussians, {}) for track, gaussians in enumerate(self._completed(shapes))}
         owner = np.repeat(np.arange(len(anchors)), evidence.num_patches)
         places = (
             turn(evidence.patches[..., :3].astype(float), anchors.yaw_rad[owner, None]) + anchors.centre_m[owner, None]
