@@ -18,6 +18,7 @@ from .trajectory import Trajectory
 NAME = "camera_lidar"
 # Log odds of a fault against a sound rig. With ample evidence, the second is reached at 2.1 degrees or 160 ms.
 WARN_ODDS, HOLD_ODDS = 4.0, 6.0
+WARN_SIGMAS, HOLD_SIGMAS = 1.6, 2.0
 HOLD_STAMP_S = 0.15
 ENOUGH_SCORE = 15.0  # of a camera's best fit: with less, a turn of 3 degrees would often pass
 # The share of plain boxes that lie on a cluster: by chance, and with a sound rig on a bad day. It is usually 0.5.
@@ -88,9 +89,9 @@ def _unmatched(camera: str, found: Misalignment) -> Finding:
 
 def _finding(camera: str, found: Misalignment, ego_from_camera: ndarray) -> Finding:
     fault, unmatched = found.fault, _unmatched(camera, found)
-    odds = fault.score - found.sound.score
-    if fault.score < ENOUGH_SCORE and fault.matched < _POOR_SHARE:  # the search may have found a coincidence
-        odds = min(odds, HOLD_ODDS)
+    # Among noisy boxes, the search may find a coincidence.
+    most = np.inf if found.sigmas >= HOLD_SIGMAS else HOLD_ODDS if found.sigmas >= WARN_SIGMAS else WARN_ODDS
+    odds = min(found.odds, most)
     if unmatched.odds > min(max(odds, WARN_ODDS), HOLD_ODDS):
         return unmatched
     if fault is found.mistimed:
@@ -133,8 +134,8 @@ def _figures(measured: Mapping[str, Misalignment]) -> dict[str, float]:
     for camera, found in measured.items():
         if camera:
             fit = found.fault
-            own = {"boxes": found.boxes, "fault_log_odds": fit.score - found.sound.score}
-            if fit.score >= ENOUGH_SCORE:
+            own = {"boxes": found.boxes, "fault_log_odds": found.odds}
+            if fit.score >= ENOUGH_SCORE and (found.odds <= WARN_ODDS or found.sigmas >= WARN_SIGMAS):
                 own |= {"rotation_deg": np.degrees(np.linalg.norm(fit.turn_rad)), "clock_ms": fit.ahead_s * 1e3}
             figures |= {f"{camera}/{name}": round(float(value), 2) for name, value in own.items()}
     return figures
@@ -158,7 +159,9 @@ def check_agreement(draft: Draft) -> Check:
         return Check(NAME, False, findings[0].odds > HOLD_ODDS, "; ".join(each.sentence for each in findings), figures)
     judged = [camera for camera in sorted(mounts) if f"{camera}/rotation_deg" in figures]
     if not judged:
-        return Check(NAME, True, False, "not enough evidence: too few 2D boxes lie on LiDAR objects", figures, False)
+        return Check(
+            NAME, True, False, "not enough evidence: too few clear 2D boxes lie on LiDAR objects", figures, False
+        )
     angle, clock = (max(abs(figures[f"{each}/{name}"]) for each in judged) for name in ("rotation_deg", "clock_ms"))
     message = f"{len(judged)} of {len(mounts)} cameras agree with the LiDAR, to {angle:.1f}° and {clock:.0f} ms"
     if unjudged := sorted(set(mounts) - set(judged)):

@@ -47,6 +47,17 @@ def test_a_sound_rig_passes_even_a_degree_and_50_ms_off(drive):
     assert checked(drive, mistimed(turned(drive.log, "CAM_1", [0.6, -0.8, 0]), CAMERAS, 0.05)).passed
 
 
+def test_noisy_boxes_are_not_taken_for_a_fault(drive):
+    rng, log = np.random.default_rng(0), turned(drive.log, "CAM_1", [0, 1, 0])
+    for _ in range(4):
+        noisy = {}
+        for path, found in drive.detections.items():
+            size = np.tile(found.xyxy_px[:, 2:] - found.xyxy_px[:, :2], 2)
+            shaken = replace(found, xyxy_px=found.xyxy_px + rng.normal(0, 0.07, size.shape) * size)
+            noisy[path] = shaken[rng.random(len(found)) < 0.5]
+        assert not check_agreement(propose(log, noisy)).holds_back
+
+
 @pytest.mark.parametrize(("axis", "turn"), [("pitch", [-3, 0, 0]), ("yaw", [0, 3, 0]), ("roll", [0, 0, 3])])
 def test_a_turned_camera_is_held_back_and_named(drive, axis, turn):
     check = checked(drive, turned(drive.log, "CAM_1", turn))
