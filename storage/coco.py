@@ -14,6 +14,7 @@ from ..models.scene import Detections
 from ..models.taxonomy import CLASSES, SYNONYMS
 from .detection_cache import detections_of
 from .errors import reading
+from .sources.lens import undistort_boxes
 from .store import read_file
 
 Row = dict[str, Any]
@@ -95,7 +96,7 @@ class CocoFile:
 
 
 def _detections(image: Image, row: Row) -> Detections:
-    size = image.width, image.height
+    size = (image.lens or image).width, (image.lens or image).height
     if (float(row.get("width") or size[0]), float(row.get("height") or size[1])) != size:
         raise ValueError(f"{image.path} has {size[0]}x{size[1]} pixels, not {row.get('width')}x{row.get('height')}")
     for _, bbox, score in row["boxes"]:
@@ -106,6 +107,7 @@ def _detections(image: Image, row: Row) -> Detections:
     if len(xywh) and xywh.max() <= 1 and xywh[:, 2:].min() > 0:
         raise ValueError(f"{image.path}: boxes must be in pixels, not in fractions of the image")
     xyxy = np.clip(np.hstack([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]]), 0, size * 2)
+    xyxy = undistort_boxes(image, xyxy)
     detections = detections_of(xyxy, [box[0] for box in row["boxes"]], [float(box[2]) for box in row["boxes"]])
     return detections[(detections.xyxy_px[:, 2:] > detections.xyxy_px[:, :2]).all(axis=1)]
 

@@ -20,6 +20,7 @@ from .confined import confine
 from .dates import date_in
 from .kitti_text import CalibrationFile, read_oxts, read_times
 from .options import Sampling, SourceSettings
+from .trajectory import Trajectory
 
 FLOATS_PER_POINT = 4  # x, y, z, reflectance
 LIDAR = "velodyne_points"
@@ -46,21 +47,6 @@ class KittiSensors(StoredSensors):
         offsets_ns = np.interp(np.arange(TURN_STEPS + 1), [0, TURN_STEPS / 2, TURN_STEPS], sweep.turn_offsets_ns)
         poses = interpolate_poses(sweep.turn_offsets_ns, sweep.sensor_from_turn, offsets_ns).astype(np.float32)
         return Points(transform(poses[step], xyz_m), (offsets_ns[step] * 1e-9).astype(np.float32))
-
-
-class Trajectory:
-    def __init__(self, times_ns: ndarray, poses: ndarray) -> None:
-        """The first and last motions go on for one more step, because sweeps begin before the first packet."""
-        if len(poses) > 1:
-            before, after = (poses[a] @ np.linalg.inv(poses[b]) @ poses[a] for a, b in ((0, 1), (-1, -2)))
-            poses = np.stack([before, *poses, after])
-            times_ns = np.pad(times_ns, 1, "reflect", reflect_type="odd")
-        self.times_ns, self.poses = times_ns, poses
-
-    def at(self, time_ns: int) -> Pose:
-        after = int(np.searchsorted(self.times_ns, time_ns))
-        near = slice(max(after - 1, 0), after + 1)
-        return np.asarray(interpolate_poses(self.times_ns[near], self.poses[near], np.array([time_ns]))[0])
 
 
 def _is_drive(folders: list[str]) -> bool:

@@ -21,7 +21,7 @@ from .base import LISTERS, MAX_PROBED_FOLDERS, Entry, Pending, Source, StoredSen
 from .confined import confine
 from .nuscenes_tables import Record, Row, Tables, nanoseconds, pose_of
 from .nuscenes_truth import read_truth
-from .options import Sampling, SourceSettings
+from .options import Sampling, SourceSettings, times_between
 
 FLOATS_PER_POINT = 5  # x, y, z, intensity, ring
 SAME_TIME_NS = 1_000_000
@@ -41,16 +41,6 @@ class Moment(NamedTuple):
 
 def _is_channel(channels: Collection[str], folders: list[str]) -> bool:
     return len(folders) == 2 and folders[1] in channels
-
-
-def times_between(key_times_ns: Sequence[int], rate_hz: float) -> list[int]:
-    """Evenly spread times between keyframes, as many as bring the whole to the rate."""
-    times: list[int] = []
-    for start, end in pairwise(key_times_ns):
-        steps = round((end - key_times_ns[0]) * 1e-9 * rate_hz) - round((start - key_times_ns[0]) * 1e-9 * rate_hz)
-        steps = min(steps, 1000)
-        times += [start + (end - start) * step // steps for step in range(1, steps)]
-    return times
 
 
 def take_nearest(records: list[Record], time_ns: int, within_ns: float) -> Record | None:

@@ -1,5 +1,8 @@
 """The settings that decide how a source is read."""
 
+from collections.abc import Sequence
+from itertools import pairwise
+
 from pydantic import BaseModel, ConfigDict, Field
 
 
@@ -19,6 +22,16 @@ class Sampling(Options):
     cameras: tuple[str, ...] = Field(
         default=(), description="Cameras to use; by default all, but of KITTI's only image_02"
     )
+
+
+def times_between(key_times_ns: Sequence[int], rate_hz: float) -> list[int]:
+    """Evenly spread times between keyframes, as many as bring the whole to the rate."""
+    times: list[int] = []
+    for start, end in pairwise(key_times_ns):
+        steps = round((end - key_times_ns[0]) * 1e-9 * rate_hz) - round((start - key_times_ns[0]) * 1e-9 * rate_hz)
+        steps = min(steps, 1000)
+        times += [start + (end - start) * step // steps for step in range(1, steps)]
+    return times
 
 
 class SourceSettings(Options):
