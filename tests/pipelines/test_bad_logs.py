@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 from splatlabel.storage.output import Output
@@ -72,3 +73,13 @@ def test_a_log_id_stays_inside_the_output(own_archive, label, rows, tmp_path):
     assert [path.name for path in (tmp_path / "a").glob("*/*")] == ["out"]
     (manifest,) = (tmp_path / "a/b/out/manifests").glob("*.json")
     assert json.loads(manifest.read_text())["log_id"] == name
+
+
+def test_a_link_cannot_bring_in_a_file_from_outside(own_archive, label, tmp_path):
+    images = own_archive.files("sim-1", "CAM_FRONT")
+    images[0].symlink_to(images[0].rename(tmp_path / "private.jpg"))
+    images[1].symlink_to(images[1].rename(own_archive.root / "moved.jpg"))
+    images[2].unlink()
+    os.mkfifo(images[2])
+    lost = label(own_archive, tmp_path / "out", "sim-1")["sim-1"].lost
+    assert [cause[:21] for cause in lost.values()] == ["a link leads outside ", "is a pipe or a device"]

@@ -137,3 +137,25 @@ def test_a_real_drive_agrees_with_an_independent_conversion(real_data):
         np.testing.assert_allclose(frame.images[0].ego_from_sensor, other.images[0].ego_from_sensor, atol=1e-5)
         # The other conversion takes the nearest packet, up to 25 ms away, where ours interpolates.
         np.testing.assert_allclose(frame.world_from_ego, other.world_from_ego, atol=0.35)
+
+
+def test_a_drives_stamp_follows_what_labeling_reads(kitti, tmp_path):
+    (tmp_path / "linked").mkdir()
+    (tmp_path / "linked/day").symlink_to(kitti)
+    stamps = []
+    for name in (None, f"{DRIVE}/tracklet_labels.xml", f"{DRIVE}/oxts/data/0000000001.txt", "calib_velo_to_cam.txt"):
+        if name:
+            with (kitti / name).open("a") as file:
+                file.write("\n")
+        entry = open_source(tmp_path / "linked").entries()[DRIVE]
+        stamps.append(entry.stamp)
+    assert stamps[0] == stamps[1] and len(set(stamps)) == 3
+    assert (str(entry.start), entry.unfinished) == ("2011-09-26", "")
+    assert len(open_source(tmp_path / "linked").pending(DRIVE).read(tmp_path).frames) == FRAMES
+
+
+def test_a_link_in_a_drive_cannot_lead_outside(kitti, tmp_path):
+    stamps = kitti / DRIVE / "oxts/timestamps.txt"
+    stamps.symlink_to(stamps.rename(tmp_path / "private.txt"))
+    with pytest.raises(BadInput, match="a link leads outside"):
+        open_source(kitti).read(DRIVE)

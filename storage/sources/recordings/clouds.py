@@ -17,6 +17,7 @@ TYPES = dict(enumerate(("i1", "u1", "i2", "u2", "i4", "u4", "f4", "f8"), start=1
 TIME_FIELDS = ("time", "t", "timestamp", "offset_time", "time_stamp", "time_offset", "timestamps", "point_time")
 UNITS_S = (1.0, 1e-3, 1e-6, 1e-9)
 MAX_SWEEP_S = 0.5
+MIN_EPOCH_NS = 2 * 10**9  # before it, times from the epoch look like times from the stamp
 MIN_RANGE_M = 0.05  # some drivers put the rays that met nothing at the origin
 
 
@@ -64,7 +65,7 @@ def _offsets_s(times: ndarray, stamp_ns: int) -> Float[ndarray, " n"]:
     """
     sample = times[:: len(times) // 2000 + 1]
     low, high = np.quantile(sample[np.isfinite(sample)] if np.isfinite(sample).any() else [0.0], [0.02, 0.98])
-    for unit in UNITS_S:
+    for unit in UNITS_S if stamp_ns > MIN_EPOCH_NS else ():
         if abs(low * unit - stamp_ns * 1e-9) < 2 * MAX_SWEEP_S and (high - low) * unit <= MAX_SWEEP_S:
             return np.asarray(times * unit - stamp_ns // 10**9 - stamp_ns % 10**9 * 1e-9)
     unit = next((unit for unit in UNITS_S if (high - low) * unit <= MAX_SWEEP_S), 0.0)

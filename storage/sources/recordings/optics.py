@@ -26,7 +26,7 @@ class Optics:
     width: int
     height: int
     lens: Lens | None = None
-    frame_from_camera: Pose = field(default_factory=lambda: np.eye(4))  # rectification turns a stereo camera
+    frame_from_camera: Pose = field(default_factory=lambda: np.eye(4))  # of a stereo camera
 
 
 def matrix(info: Any, name: str) -> ndarray:
@@ -83,8 +83,8 @@ def _fits_only_rectified(raw: ndarray, rectified: ndarray, size: tuple[int, int]
     return bool((raw_off > 0.05).all() and (rectified_off < raw_off / 2).all() and rectified[0, 0] > 0)
 
 
-def recorded_optics(topic: str, infos: list[Any], camera: Camera, size: tuple[int, int], is_second: bool) -> Optics:
-    """`is_second` says that the camera has the frame of the other one of its stereo pair."""
+def recorded_optics(topic: str, infos: list[Any], camera: Camera, size: tuple[int, int], is_paired: bool) -> Optics:
+    """`is_paired` says that the camera shares its frame with the other one of a stereo pair."""
     info = infos[0]
     if not all(np.allclose(matrix(info, name), matrix(infos[-1], name), 0.005, equal_nan=True) for name in "kp"):
         raise ValueError("its CameraInfo changes during the recording; set its intrinsics in the vehicle file")
@@ -93,17 +93,16 @@ def recorded_optics(topic: str, infos: list[Any], camera: Camera, size: tuple[in
     is_rectified = bool(RECTIFIED.search(topic)) or not raw.any() if camera.rectified is None else camera.rectified
     if not is_rectified and camera.rectified is None and _fits_only_rectified(raw, rectified, size):
         raise ValueError("its CameraInfo fits a rectified image better; set its rectified to true or false")
-    turn, shift = matrix(info, "r").reshape(3, 3), np.eye(4)
-    if not is_rectified:
-        optics = _through_lens(info.distortion_model, coefficients, raw, size)
-    else:
+    if is_rectified:
         optics = _through_lens("", np.zeros(0), rectified if rectified.any() else raw, size)
-    has_turn = np.allclose(turn @ turn.T, np.eye(3), atol=1e-3)
-    # A CameraInfo that holds nothing but the rectified camera comes with that camera's frame.
-    is_own_frame = not coefficients.any() and (not raw.any() or np.allclose(raw, rectified, 1e-3))
-    if is_rectified and has_turn and not is_own_frame and not is_second:
-        shift[:3, :3] = turn.T
-    if is_second and projection[0, 0] > 0:
-        shift[:3, 3] = -np.linalg.solve(projection[:, :3], projection[:, 3])
-        shift[:3, :3] = turn if has_turn and not is_rectified and not is_own_frame else np.eye(3)
-    return replace(optics, frame_from_camera=shift)
+    else:
+        optics = _through_lens(info.distortion_model, coefficients, raw, size)
+    if not is_paired or not projection[0, 0] > 0:
+        return optics
+    # The pair's frame is then the left rectified camera's: P holds the baseline, and R turns a raw camera's rays.
+    frame_from_camera, turn = np.eye(4), matrix(info, "r").reshape(3, 3)
+    frame_from_camera[:3, 3] = -np.linalg.solve(projection[:, :3], projection[:, 3])
+    is_raw = not is_rectified and (coefficients.any() or not np.allclose(raw, rectified))
+    if is_raw and np.allclose(turn @ turn.T, np.eye(3), atol=1e-3):
+        frame_from_camera[:3, :3] = turn
+    return replace(optics, frame_from_camera=frame_from_camera)

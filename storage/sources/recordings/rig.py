@@ -160,10 +160,10 @@ def _optics(topic: str, info: str | None, given: Camera, survey: Survey) -> Opti
         )
     # By ROS's convention both cameras of a stereo pair have the left one's frame. Many drivers give each its own.
     own, frame = survey.infos[info], frame_name(survey.infos[info][0].header.frame_id)
-    firsts = {frame_name(i[0].header.frame_id) for i in survey.infos.values() if not matrix(i[0], "p")[3]}
-    is_shared = frame in firsts or ("left" in frame and "right" in topic)
-    is_second = bool(matrix(own[0], "p")[3]) and is_shared and not given.mount and not given.frame
-    return recorded_optics(topic, own, given, stream.size, is_second)
+    sharing = (infos[0] for infos in survey.infos.values() if frame_name(infos[0].header.frame_id) == frame)
+    sides = {bool(matrix(each, "p")[3]) for each in sharing}
+    is_paired = len(sides) == 2 or (sides == {True} and "left" in frame and "right" in topic)
+    return recorded_optics(topic, own, given, stream.size, is_paired and not given.mount and not given.frame)
 
 
 def find_cameras(survey: Survey, vehicle: Vehicle, transforms: Transforms, wanted: Sequence[str]) -> list[Device]:

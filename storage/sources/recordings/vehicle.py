@@ -1,12 +1,13 @@
 """The file that says what a vehicle's recordings leave out or get wrong."""
 
+from collections import Counter
 from collections.abc import Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
 from scipy.spatial.transform import Rotation
 
 from ....models.geometry import Pose, pose_from
@@ -107,6 +108,17 @@ class Vehicle(Section):
     cameras: dict[TopicName, Camera] = Field(default_factory=dict)
     lidars: dict[TopicName, Lidar] = Field(default_factory=dict)
     ignore: Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = ()
+
+    @field_validator("cameras", "lidars", mode="before")
+    @classmethod
+    def _each_topic_once(cls, given: Any) -> Any:
+        """A plain list names topics and says nothing more of them."""
+        if not isinstance(given, Mapping | list) or not all(isinstance(topic, str) for topic in given):
+            return given
+        for topic, count in Counter(frame_name(topic) for topic in given).items():
+            if count > 1:
+                raise ValueError(f"/{topic} is set twice")
+        return given if isinstance(given, Mapping) else dict.fromkeys(given)
 
     def ignores(self, topic: str) -> bool:
         return any(fnmatchcase(topic, f"/{pattern.strip().lstrip('/')}") for pattern in self.ignore)
