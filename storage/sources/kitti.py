@@ -25,6 +25,7 @@ from .trajectory import Trajectory
 FLOATS_PER_POINT = 4  # x, y, z, reflectance
 LIDAR = "velodyne_points"
 CAMERAS = ("image_02", "image_03", "image_00", "image_01")  # they share one view, so colour and left come first
+FOLDERS = frozenset(f"{name}/" for name in ("oxts", LIDAR, *CAMERAS))
 CALIBRATION = ("calib_cam_to_cam.txt", "calib_imu_to_velo.txt", "calib_velo_to_cam.txt")
 HALF_TURN_NS = 51_500_000  # where a drive has no start and end stamps
 TURN_STEPS = 1024  # the ego moves 3 mm in one at 30 m/s
@@ -75,7 +76,7 @@ class KittiSource(Source):
             return cls(date, sampling, settings, [f"{drive}/"])
         folders = [name for name in names if name.endswith("/") and not name.endswith("_sync/")]
         drives = [name for name in names if name.endswith("_sync/")] + _drives_in(store, folders[:MAX_PROBED_FOLDERS])
-        if not any("oxts/" in store.children(drive) for drive in drives[:MAX_PROBED_FOLDERS]):
+        if not any(FOLDERS.intersection(store.children(drive)) for drive in drives[:MAX_PROBED_FOLDERS]):
             return None
         return cls(store, sampling, settings, drives + _drives_in(store, folders[MAX_PROBED_FOLDERS:]))
 
@@ -97,7 +98,7 @@ class KittiSource(Source):
                 parts = key.split("/")
                 for depth in (1, 2):
                     drive = "/".join(parts[:depth]) + "/"
-                    if drive in files and parts[depth] in ("oxts", LIDAR, *CAMERAS) and parts[-1][0] != ".":
+                    if drive in files and f"{parts[depth]}/" in FOLDERS and parts[-1][0] != ".":
                         files[drive][key] = stamp
         dates = {drive: drive[: drive.rfind("/", 0, -1) + 1] for drive in files}
         rigs = {date: {date + c: self.store.stamp(date + c) for c in CALIBRATION} for date in set(dates.values())}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -41,6 +42,6 @@ class SourceSettings(Options):
     )
     join_splits: bool = Field(default=True, description="Whether `NAME_0.bag`, `NAME_1.bag` and so on form one log")
     plugin: str | None = Field(default=None, description="The reader of a private format, as `module:Class`")
-    linked_folders: tuple[str, ...] = Field(
+    linked_folders: tuple[Annotated[str, Field(pattern=r"^[/~]")], ...] = Field(
         default=(), description="Folders outside SOURCE into which its symbolic links may lead"
     )

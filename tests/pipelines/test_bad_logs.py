@@ -2,7 +2,10 @@ import json
 import os
 
 import pytest
+from splatlabel.pipelines.stages.ingest import check_captures
+from splatlabel.storage.errors import BadInput
 from splatlabel.storage.output import Output
+from splatlabel.storage.sources import open_source
 
 
 def test_lost_files_cost_only_their_sensors_frame(own_archive, label, rows, tmp_path):
@@ -73,6 +76,16 @@ def test_a_log_id_stays_inside_the_output(own_archive, label, rows, tmp_path):
     assert [path.name for path in (tmp_path / "a").glob("*/*")] == ["out"]
     (manifest,) = (tmp_path / "a/b/out/manifests").glob("*.json")
     assert json.loads(manifest.read_text())["log_id"] == name
+
+
+def test_files_over_the_limits_are_refused_unread(own_archive):
+    os.truncate(own_archive.files("sim-1", "LIDAR_TOP")[0], 300 << 20)
+    os.truncate(own_archive.files("sim-1", "LIDAR_TOP")[1], 20 * 10_000_001)
+    faults = [check.fault for check in check_captures(open_source(own_archive.root).read("sim-1"), None) if check.fault]
+    assert [fault.rpartition("over the limit of ")[2] for fault in faults] == ["268,435,456", "10,000,000"]
+    os.truncate(own_archive.root / "v1.0-mini/sample_data.json", 5 << 30)
+    with pytest.raises(BadInput, match=r"sample_data.json: 5,368,709,120 bytes is over the limit"):
+        open_source(own_archive.root).read("sim-1")
 
 
 def test_a_link_cannot_bring_in_a_file_from_outside(own_archive, label, tmp_path):

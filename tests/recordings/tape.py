@@ -15,12 +15,14 @@ MS = 10**6
 TF, ODOMETRY, INFO = "tf2_msgs/msg/TFMessage", "nav_msgs/msg/Odometry", "sensor_msgs/msg/CameraInfo"
 IMAGE, JPEG, CLOUD = "sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage", "sensor_msgs/msg/PointCloud2"
 LIVOX, PACKETS = "livox_ros_driver2/msg/CustomMsg", "velodyne_msgs/msg/VelodyneScan"
+VIDEO = "ffmpeg_image_transport_msgs/msg/FFMPEGPacket"
 OTHER_TYPES = {
     "livox_ros_driver2/msg/CustomPoint": "uint32 offset_time\nfloat32 x\nfloat32 y\nfloat32 z\nuint8 reflectivity\n"
     "uint8 tag\nuint8 line",
     LIVOX: "std_msgs/Header header\nuint64 timebase\nuint32 point_num\nuint8 lidar_id\nuint8[3] rsvd\n"
     "CustomPoint[] points",
     PACKETS: "std_msgs/Header header",
+    VIDEO: "std_msgs/Header header",
 }
 FIELD_TYPES = {"u1": 2, "u2": 4, "u4": 6, "f4": 7, "f8": 8}
 # The field, its type, units in a second, whether it counts from the epoch, and where in the sweep the stamp lies.

@@ -10,7 +10,7 @@ from splatlabel.models.geometry import project, transform
 from splatlabel.pipelines.stages.ingest import check_captures, content_key
 from splatlabel.storage.coco import CocoFile
 from splatlabel.storage.errors import BadInput
-from tape import JPEG, Tape, image_message, pose_times
+from tape import JPEG, VIDEO, Tape, image_message, pose_times
 
 RAW, INFO = "/cam_front/image_raw", "/cam_front/camera_info"
 WIDTH, HEIGHT = 320, 200
@@ -100,6 +100,11 @@ def test_encodings(encoding, one, played):
 def test_unusable_cameras_are_named(content, cause, one, played):
     with pytest.raises(BadInput, match=f"{RAW}.*{cause}"):
         played(with_images(one, content))
+
+
+def test_video_is_not_mistaken_for_a_rig_without_cameras(one, played):
+    with pytest.raises(BadInput, match=r"only /front/ffmpeg .*supply sensor_msgs/Image"):
+        played(one.without(RAW).add("/front/ffmpeg", VIDEO, 0, "cam_front", {}))
 
 
 def test_the_limit_on_pixels_holds(one, played):

@@ -70,10 +70,12 @@ def test_sensors_are_told_from_what_a_stack_makes_of_them(tape, drive, played):
 
 def test_an_ambiguity_names_its_choices_and_the_vehicle_file_settles_it(tape, drive, played):
     twins = tape.changed(RAW, "/cam_front/a", keep=True).changed(RAW, "/cam_front/b")
+    again = tape.changed(RAW, "/rgb/image_raw", keep=True).changed("/cam_front/camera_info", "/rgb/camera_info", True)
     odometries = with_odometry(with_odometry(tape.without("/tf"), drive), drive, "/wheels")
     for unclear, choices, vehicle, chosen in (
         (twins, "/cam_front/a, /cam_front/b", {"cameras": {"/cam_front/b": None}}, "/cam_front/b"),
         (tape.changed(POINTS, "/top/p2", keep=True), "/top/p2, /top/points", {"lidars": {"/top/p2": {}}}, "/top/p2"),
+        (again, "/cam_front/image_raw, /rgb/image_raw", {"ignore": "/cam_front/*"}, "/rgb/image_raw"),
         (odometries, r"/ins/odom \(of ins\), /wheels", {"poses": {"topic": "/wheels"}}, POINTS),
     ):
         with pytest.raises(BadInput, match=f"{choices}.*vehicle file"):
@@ -103,6 +105,7 @@ def test_a_parked_vehicle_has_poses(tape, drive, played):
     parked = tape.without("/tf")
     for time_ns in pose_times(drive):
         parked.transform(time_ns, "odom", "base_link", np.eye(4), "/tf")
+        parked.odometry("/wheels", time_ns, "base_link", OFFSET).odometry("/gnss", time_ns, "base_link", OFFSET)
     np.testing.assert_allclose([frame.world_from_ego for frame in played(parked).frames], [np.eye(4)] * 6, atol=1e-9)
 
 

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from splatlabel.storage.coco import CocoFile
@@ -125,3 +126,12 @@ def test_damaged_files_are_read_or_refused_by_name(source, log, submission, muta
             assert kind in str(error)
             refused += 1
     assert refused > 20
+
+
+def test_a_small_file_of_very_many_proposals_is_refused_unread(tmp_path):
+    rows = pa.table({"log_id": pa.nulls(1_000_000, pa.int8())})
+    with pq.ParquetWriter(tmp_path / "p.parquet", rows.schema) as writer:
+        for _ in range(51):
+            writer.write_table(rows)
+    with pytest.raises(BadInput, match="51,000,000 rows are over the limit"):
+        ProposalFile(tmp_path / "p.parquet")

@@ -49,7 +49,9 @@ def _through_lens(model: str, coefficients: ndarray, intrinsics: ndarray, size: 
         raise ValueError(f"its {model} distortion needs {count} finite numbers, not {coefficients[:20].tolist()}")
     lens = Lens(model, tuple(np.pad(coefficients, (0, count))[:count].tolist()), intrinsics, *size)
     with np.errstate(all="ignore"):
-        return Optics(*pinhole_for(lens), lens)
+        pinhole = pinhole_for(lens)
+    check_optics("without distortion it", *pinhole)
+    return Optics(*pinhole, lens)
 
 
 def given_optics(camera: Camera, size: tuple[int, int]) -> Optics:

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import combinations
 from os.path import commonpath
 
 import numpy as np
@@ -24,7 +25,8 @@ NO_LIDAR = re.compile(r"radar|depth|sonar|optical|stereo", re.IGNORECASE)
 NO_LIDAR_FIELDS = {"rgb", "rgba", "rcs", "doppler"}
 DERIVED = re.compile(r"filter|ground|obstacle|sampl|crop|cluster|voxel|map|concat|merge|fus[ei]|debug|feature")
 DESKEWED = re.compile(r"deskew|undistort|compensat|rectified|corrected|concat", re.IGNORECASE)
-UNDECODED = re.compile(r"(Velodyne|Pandar|Rslidar|rslidar)(Scan|Packet)|PacketMsg|UdpFrame|PointCloud")
+VIDEO = re.compile(r"Video|FFMPEG|theora|CompressedImage|RawImage")
+PACKETS = re.compile(r"(Velodyne|Pandar|Rslidar|rslidar)(Scan|Packet)|PacketMsg|UdpFrame|PointCloud")
 MAX_LAG_NS = 2 * 10**9  # between two devices' delays on the way to the recorder
 BODY_FROM_OPTICAL = np.array([[0.0, 0, 1, 0], [-1, 0, 0, 0], [0, -1, 0, 0], [0, 0, 0, 1]])
 SKYWARDS = 0.7  # the cosine of 45 degrees
@@ -81,6 +83,10 @@ def _streams(survey: Survey, vehicle: Vehicle, types: Sequence[str], given: Mapp
         if topic not in streams and not sensor.optional:
             raise ValueError(f"the vehicle file names {topic}, but its topics of that kind are {listed(streams)}")
     return {topic: stream for topic, stream in streams.items() if topic in given or not vehicle.ignores(topic)}
+
+
+def _undecoded(survey: Survey, vehicle: Vehicle, types: re.Pattern[str]) -> set[str]:
+    return {f"{t.name} ({t.type})" for t in survey.others if types.search(t.type) and not vehicle.ignores(t.name)}
 
 
 def _device(name: str, stream: Stream, given: Sensor, frame: str, transforms: Transforms) -> Device:
@@ -145,7 +151,8 @@ def _camera_topics(survey: Survey, vehicle: Vehicle) -> dict[str, str | None]:
     frames = {streams[topic].frame for topic, info in chosen.items() if info or topic in given}
     # Beside calibrated cameras, an image without calibration is an overlay, unless it has a frame of its own.
     overlays = frames | {""} if frames else set()
-    return {t: i for t, i in sorted(chosen.items()) if i or t in given or streams[t].frame not in overlays}
+    unknown = {t for t in chosen if streams[t].frame not in overlays and len(streams[t].rows) > 1}
+    return {topic: info for topic, info in sorted(chosen.items()) if info or topic in given or topic in unknown}
 
 
 def _optics(topic: str, info: str | None, given: Camera, survey: Survey) -> Optics:
@@ -169,6 +176,11 @@ def _optics(topic: str, info: str | None, given: Camera, survey: Survey) -> Opti
 def find_cameras(survey: Survey, vehicle: Vehicle, transforms: Transforms, wanted: Sequence[str]) -> list[Device]:
     """`wanted` holds names or topics, and none means all."""
     topics = _camera_topics(survey, vehicle)
+    if not topics and (videos := _undecoded(survey, vehicle, VIDEO)):
+        raise ValueError(
+            f"has no images that can be read, only {listed(videos)}: supply sensor_msgs/Image or CompressedImage, "
+            "or ignore these in the vehicle file"
+        )
     stems = {t: (i or _plain(t)).rpartition("/")[0] for t, i in topics.items()}
     names = _names({t: stem if t.startswith(f"{stem}/") else t for t, stem in stems.items()}, vehicle.cameras)
     if unknown := set(wanted) - {*names, *names.values()}:
@@ -186,6 +198,13 @@ def find_cameras(survey: Survey, vehicle: Vehicle, transforms: Transforms, wante
         is_body = camera.mounts(transforms, camera.times_ns[:1])[0, 2, 2] > SKYWARDS
         frame_from_sensor = (BODY_FROM_OPTICAL if is_body else np.eye(4)) @ optics.frame_from_camera
         cameras.append(replace(camera, frame_from_sensor=frame_from_sensor, optics=optics))
+    mounts = {camera.stream.topic.name: camera.mounts(transforms, cameras[0].times_ns[:1]) for camera in cameras}
+    for one, other in combinations(mounts, 2):
+        if np.allclose(mounts[one], mounts[other]):
+            raise ValueError(
+                f"{one}, {other} have the same mount; in the vehicle file, "
+                "ignore one if they are one camera, or else set the frame or mount of each"
+            )
     return cameras
 
 
@@ -208,14 +227,11 @@ def _lidar_topics(survey: Survey, vehicle: Vehicle, transforms: Transforms) -> l
     for frame, topics in by_frame.items():
         if len(topics) > 1:
             raise ValueError(f"{listed(topics)} share the frame {frame}; name the right ones in the vehicle file")
-    if not named and not by_frame:
-        undecoded = (topic for topic in survey.others if UNDECODED.search(topic.type))
-        packets = {f"{topic.name} ({topic.type})" for topic in undecoded if not vehicle.ignores(topic.name)}
-        if unusable := packets | clouds.keys():
-            raise ValueError(
-                f"has no sweeps that can be read, only {listed(unusable)}: supply sensor_msgs/PointCloud2 in the "
-                "LiDAR's frame, as its driver makes from the packets, or ignore these in the vehicle file"
-            )
+    if not named and not by_frame and (unusable := _undecoded(survey, vehicle, PACKETS) | clouds.keys()):
+        raise ValueError(
+            f"has no sweeps that can be read, only {listed(unusable)}: supply sensor_msgs/PointCloud2 in the "
+            "LiDAR's frame, as its driver makes from the packets, or ignore these in the vehicle file"
+        )
     return sorted(named + [topics[0] for topics in by_frame.values()])
 
 

@@ -78,8 +78,9 @@ class Transforms:
             self._neighbours[child].append(parent)
         self.ego = self._find_ego(survey, vehicle)
         self._fixed = self._reach(self.ego, upwards=False)
-        has_odometry = any(topic.type == ODOMETRY for topic, _ in survey.poses)
-        world = None if vehicle.poses.topic else self._find_world(vehicle.world_frame, has_odometry)
+        odometries = (motion for (topic, _), motion in survey.poses.items() if topic.type == ODOMETRY and motion.values)
+        is_driven = any(Link(motion, vehicle.poses).travels for motion in odometries)
+        world = None if vehicle.poses.topic else self._find_world(vehicle.world_frame, is_driven)
         if world:
             route = self._reach(self.ego, upwards=True)[world]
             timed = {edge: self._links[edge] for edge, _ in route if not self._links[edge].is_static}
@@ -134,7 +135,7 @@ class Transforms:
                 return found.pop()
         return EGO_NAMES[0]
 
-    def _find_world(self, named: str | None, has_odometry: bool) -> str | None:
+    def _find_world(self, named: str | None, is_driven: bool) -> str | None:
         above = {frame: [self._links[edge] for edge, _ in r] for frame, r in self._reach(self.ego, True).items()}
         timed = {frame: links for frame, links in above.items() if not all(link.is_static for link in links)}
         if named:
@@ -142,7 +143,7 @@ class Transforms:
                 raise ValueError(f"tf has no poses of {self.ego} in {named}; it has them in {listed(timed)}")
             return named
         found = [f for f, links in timed.items() if links[-1].travels and not any(k.travels for k in links[:-1])]
-        if not found and not has_odometry:  # a parked vehicle
+        if not found and not is_driven:  # parked, and not under a transform that is only a placeholder
             found = [frame for frame in timed if frame.rpartition("/")[2] in WORLD_NAMES]
         usual = [frame for name in WORLD_NAMES for frame in found if frame.rpartition("/")[2] == name]
         if len(found) > 1 and not usual:
