@@ -83,7 +83,7 @@ class _Site:
         near = np.exp(-0.5 * distance_transform_edt(~skin) ** 2)
         solid = np.logical_or.accumulate(skin[..., ::-1], 2)[..., ::-1]
         self.of_point = (near + (1 - near) * np.where(solid, _INSIDE, _BESIDE)).astype(np.float32)
-        places = (np.stack(np.indices(shape), -1) + 0.5 - shape * [0.5, 0.5, 0]) * _CELL_M
+        places = (np.moveaxis(np.indices(shape), 0, -1) + 0.5 - shape * [0.5, 0.5, 0]) * _CELL_M
         deep, up = (
             solid & (np.abs(places) < self.size_m / 2 - _SLACK_M)[..., :2].all(-1),
             places[..., 2] / self.size_m[2],

@@ -20,7 +20,7 @@ HEIGHT, OFFSET, EMPTY, TAKEN = range(3, 7)
 ABOVE_GROUND_M = 0.22
 _TALLEST_M = 4.6
 _VOXEL_M = 0.1
-_EGO_HALF_M = (2.7, 1.15)  # about the highest LiDAR: returns from here are the vehicle's own
+_EGO_HALF_M = (2.7, 1.15)  # about the highest LiDARs: returns from here are the vehicle's own
 _RECURRENCE_S = (-3.0, -1.5, -1.0, 1.0, 1.5, 3.0)
 _GROUND_POOL_S = (-8.0, -5.0, -3.0, -1.5, -0.5, 0.5, 1.5, 3.0, 5.0, 8.0)
 
@@ -77,8 +77,9 @@ def frame_points(
 ) -> tuple[Float[ndarray, "n 3"], Float[ndarray, " n"]]:
     """The returns of all the frame's LiDARs but those from the ego vehicle, and their times after the frame's."""
     places, offsets = [np.zeros((0, 3))], [np.zeros(0)]
-    roof_m = max((sweep.ego_from_sensor[:3, 3] for sweep in frame.sweeps), key=lambda mount: mount[2], default=0)
+    mounts = np.array([sweep.ego_from_sensor[:3, 3] for sweep in frame.sweeps])
     for sweep in frame.sweeps:
+        roof_m = mounts[mounts[:, 2] > mounts[:, 2].max() - 0.3].mean(0)
         points = log.sensors.points(sweep)
         ahead, aside, _ = np.abs(transform(sweep.ego_from_sensor, points.xyz_m) - roof_m).T
         outside = (ahead > _EGO_HALF_M[0]) | (aside > _EGO_HALF_M[1])
