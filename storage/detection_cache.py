@@ -1,10 +1,15 @@
 """2D detections by detector and image content. One object for each image, so an interrupted run loses nothing."""
 
+from collections.abc import Collection
+from typing import ClassVar
+
 import numpy as np
 
 from ..models.scene import Detections
 from ..models.taxonomy import CLASSES
+from .digest import digest
 from .errors import BadInput, reading
+from .output import work_folder
 from .records import Document
 from .store import Store
 
@@ -13,6 +18,18 @@ class Entry(Document):
     xyxy_px: list[tuple[float, float, float, float]]
     category: list[str]
     score: list[float]
+
+
+class Use(Document):
+    """Kept in the output before a log's images are detected, so that forgetting the log finds their entries."""
+
+    FOLDER: ClassVar[str] = "cached"
+
+    cache: str
+    contents: list[str]
+
+    def save(self, out: Store, log_id: str) -> None:
+        out.write(f"{work_folder(log_id)}/{self.FOLDER}/{digest(self.cache, self.contents)}.json", self.encode())
 
 
 def detections_of(xyxy_px: object, categories: list[str], score: object) -> Detections:
@@ -26,6 +43,12 @@ class DetectionCache:
 
     def _key(self, image_sha256: str) -> str:
         return f"detections/{self.detector_key}/{image_sha256[:2]}/{image_sha256}.json"
+
+    @classmethod
+    def remove(cls, store: Store, contents: Collection[str]) -> None:
+        """Whatever detector made them."""
+        caches = [cls(store, name.rstrip("/")) for name in store.children("detections") if name.endswith("/")]
+        store.delete(cache._key(content) for cache in caches for content in contents)
 
     def get(self, image_sha256: str) -> Detections | None:
         """A damaged entry is a miss."""

@@ -15,7 +15,9 @@ def _chunks(value: Any) -> Iterator[bytes]:
     elif isinstance(value, bytes):
         yield value
     elif is_dataclass(value):
-        yield from _chunks([getattr(value, field.name) for field in fields(value)])
+        # An optional field that is not set is left out, so that adding one changes no stored digest.
+        items = ((getattr(value, field.name), field.default) for field in fields(value))
+        yield from _chunks([item for item, default in items if item is not None or default is not None])
     elif isinstance(value, Mapping):
         yield from _chunks([(key, value[key]) for key in sorted(value)])
     elif isinstance(value, list | tuple):

@@ -1,15 +1,16 @@
 """The output folder: immutable versions, a manifest for each log, and the three tables that mirror the manifests."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from datetime import UTC, datetime
+from itertools import chain
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
 
 from .errors import BadInput, Conflict, reading
-from .records import Commit, Document, Manifest, Origin, Version
+from .records import Commit, Document, Held, Manifest, Origin, Pin, Version, now
 from .store import open_store
 from .tables import decode_table, encode_table
 
@@ -17,6 +18,8 @@ TABLES = ("labels", "review", "frames")
 MAX_NAME_LENGTH = 200  # file systems take 255 bytes
 COMMIT_ATTEMPTS = 20
 MARK = "splatlabel.json"
+PIN = "pin.json"
+PREVIEW = "preview.jpg"
 
 
 def file_name(log_id: str) -> str:
@@ -25,6 +28,27 @@ def file_name(log_id: str) -> str:
     if not 0 < len(name) <= MAX_NAME_LENGTH:
         raise BadInput(f"log id {log_id[:80]!r}: must have 1 to {MAX_NAME_LENGTH} characters when percent-encoded")
     return f"%{ord(name[0]):02X}{name[1:]}" if name[0] in "._" else name
+
+
+def manifest_key(log_id: str) -> str:
+    return f"manifests/{file_name(log_id)}.json"
+
+
+def mirror_keys(log_id: str) -> list[str]:
+    return [f"{name}/{file_name(log_id)}.parquet" for name in TABLES]
+
+
+def version_folder(log_id: str, version_id: str, top: str = "versions") -> str:
+    return f"{top}/{file_name(log_id)}/{version_id}"
+
+
+def work_folder(log_id: str) -> str:
+    """For what saves time if it is there: stored scenes and checkpoints."""
+    return f"work/{file_name(log_id)}"
+
+
+def tombstone_key(log_id: str) -> str:
+    return f"forgotten/{file_name(log_id)}.json"
 
 
 class Output:
@@ -38,12 +62,23 @@ class Output:
         except FileNotFoundError:
             self.store.write(MARK, Document().encode())
 
-    def log_ids(self) -> list[str]:
-        names = self.store.children("manifests")
+    def log_ids(self, folder: str = "manifests") -> list[str]:
+        names = self.store.children(folder)
         return sorted(unquote(name.removesuffix(".json")) for name in names if name.endswith(".json"))
 
+    def forgotten(self) -> set[str]:
+        return set(self.log_ids("forgotten"))
+
+    def is_forgotten(self, log_id: str) -> bool:
+        return self.store.stamp(tombstone_key(log_id)) is not None
+
+    def pin(self) -> Pin | None:
+        with suppress(FileNotFoundError):
+            return Pin.decode(self.store.url(PIN), self.store.read(PIN))
+        return None
+
     def _tagged_manifest(self, log_id: str) -> tuple[Manifest | None, str | None]:
-        key = f"manifests/{file_name(log_id)}.json"
+        key = manifest_key(log_id)
         try:
             data, tag = self.store.read_tagged(key)
         except FileNotFoundError:
@@ -54,7 +89,7 @@ class Output:
         return self._tagged_manifest(log_id)[0]
 
     def _read(self, log_id: str, version_id: str, name: str) -> tuple[str, bytes]:
-        key = f"versions/{file_name(log_id)}/{version_id}/{name}"
+        key = f"{version_folder(log_id, version_id)}/{name}"
         with reading(self.store.url(key)):
             return self.store.url(key), self.store.read(key)
 
@@ -77,51 +112,105 @@ class Output:
     def table(self, version: Version, name: str) -> pa.Table:
         return decode_table(*self._read(version.log_id, version.version_id, f"{name}.parquet"))
 
-    def write_version(
-        self, version: Version, tables: Mapping[str, pa.Table], splats: Iterable[tuple[str, bytes]]
-    ) -> None:
-        """Nobody looks at these files before `commit`. A version's id covers its content, so a rewrite is harmless."""
-        folder = f"{file_name(version.log_id)}/{version.version_id}"
-        for name, data in splats:
-            self.store.write(f"splats/{folder}/{name}", data)
-        for name in TABLES:
-            self.store.write(f"versions/{folder}/{name}.parquet", encode_table(tables[name]))
-        with suppress(Conflict):
-            self.store.swap(f"versions/{folder}/version.json", version.encode(), None)
+    def splat_files(self, version: Version) -> Iterator[tuple[str, bytes]]:
+        folder = version_folder(version.log_id, version.version_id, "splats")
+        for key in sorted(key for key in self.store.walk(folder) if "/." not in key):
+            yield key.removeprefix(f"{folder}/"), self.store.read(key)
 
-    def claim(self, log_id: str, origin: Origin) -> tuple[Manifest | None, str | None]:
-        """The log's manifest and its tag. Raises if another log has taken the id."""
-        manifest, tag = self._tagged_manifest(log_id)
+    def preview(self, log_id: str, version_id: str) -> bytes | None:
+        with suppress(BadInput):
+            return self._read(log_id, version_id, PREVIEW)[1]
+        return None
+
+    def write_version(
+        self,
+        version: Version,
+        tables: Mapping[str, pa.Table],
+        splats: Iterable[tuple[str, bytes]],
+        preview: bytes | None = None,
+    ) -> int:
+        """Nobody looks at these files before `commit`. A version's id covers its content, so a rewrite is harmless.
+
+        Returns how many bytes they have.
+        """
+        folder, scene = (version_folder(version.log_id, version.version_id, top) for top in ("versions", "splats"))
+        files = chain(
+            ((f"{scene}/{name}", data) for name, data in splats),
+            ((f"{folder}/{name}.parquet", encode_table(tables[name])) for name in TABLES),
+            [(f"{folder}/{PREVIEW}", preview)] if preview else [],
+        )
+        size = 0
+        for key, data in files:
+            self.store.write(key, data)
+            size += len(data)
+        with suppress(Conflict):
+            self.store.swap(f"{folder}/version.json", version.encode(), None)
+        return size
+
+    def claim(self, log_id: str, origin: Origin) -> Manifest | None:
+        """The log's manifest. Raises if another log has taken the id."""
+        return self._claimed(self.manifest(log_id), log_id, origin)
+
+    def _claimed(self, manifest: Manifest | None, log_id: str, origin: Origin) -> Manifest | None:
         if manifest and (manifest.log_id != log_id or manifest.origin.identity != origin.identity):
             raise BadInput(
                 f"{log_id}: another log, from {manifest.origin.address}, has this id in {self.store.address}; "
                 "set source_name to keep the two apart"
             )
-        return manifest, tag
+        return manifest
 
-    def commit(self, log_id: str, origin: Origin, version_id: str, run_id: str, keys: Mapping[str, str]) -> None:
-        """Make a written version the current one, by one conditional put, and bring the mirrors up to it."""
+    def update(self, log_id: str, change: Callable[[Manifest | None], Manifest]) -> Manifest:
+        """Change a manifest by one conditional put, and bring the mirrors up to it. `change` may be called again."""
         for _ in range(COMMIT_ATTEMPTS):
-            old, tag = self.claim(log_id, origin)
-            history = list(old.history) if old else []
-            if not old or old.current != version_id:
-                history.append(Commit(version_id=version_id, run_id=run_id, time=datetime.now(UTC).isoformat()))
-            changes = {"log_id": log_id, "origin": origin, "current": version_id, "history": history, **keys}
-            manifest = Manifest.model_validate((old.model_dump() if old else {}) | changes)
+            old, tag = self._tagged_manifest(log_id)
+            if self.is_forgotten(log_id):
+                raise BadInput(f"{log_id}: was forgotten on request")
+            manifest = change(old)
             with suppress(Conflict):
-                self.store.swap(f"manifests/{file_name(log_id)}.json", manifest.encode(), tag)
-                return self.mirror(log_id)
+                if manifest != old:
+                    self.store.swap(manifest_key(log_id), manifest.encode(), tag)
+                self.mirror(log_id)
+                return manifest
         raise OSError(f"{self.store.address}: other runs kept changing the manifest of {log_id}")
 
-    def mirror(self, log_id: str) -> None:
-        """Copy the current version's tables where they differ.
+    def commit(
+        self,
+        log_id: str,
+        origin: Origin,
+        version_id: str,
+        run_id: str,
+        keys: Mapping[str, Any],
+        held: Held | None = None,
+    ) -> Manifest:
+        """Record a labelled version. It becomes the current one, unless it is held back or was retracted before."""
+
+        def change(old: Manifest | None) -> Manifest:
+            blank: dict[str, Any] = {"log_id": log_id, "current": None, "history": []}
+            fields = old.model_dump() if old and self._claimed(old, log_id, origin) else blank
+            changes = {"origin": origin, "labelled": version_id, "held": None, "rolled_back": False, **keys}
+            manifest = Manifest.model_validate(fields | changes)
+            # The current version may be a refinement of this one.
+            is_in_force = old and old.latest == version_id and not old.held and not old.rolled_back
+            if is_in_force or version_id in manifest.retracted:
+                return manifest
+            if held and held.inputs_key != manifest.released and version_id != manifest.current:
+                return manifest.model_copy(update={"held": held})
+            return manifest.moved_to(Commit(version_id=version_id, run_id=run_id, time=now()))
+
+        return self.update(log_id, change)
+
+    def mirror(self, log_id: str) -> Manifest | None:
+        """Copy the current version's tables where they differ, and return the manifest that they then agree with.
 
         The manifest is read again afterwards, so that the slower of two writers cannot leave its older tables behind.
         """
-        mirrored = None
-        while (manifest := self.manifest(log_id)) and manifest.current and manifest.current != mirrored:
+        manifest = self.manifest(log_id)
+        while manifest:
             mirrored = manifest.current
-            for name in TABLES:
-                key, data = f"{name}/{file_name(log_id)}.parquet", self._read(log_id, mirrored, f"{name}.parquet")[1]
-                if not self.store.stamp(key) or self.store.read(key) != data:
-                    self.store.write(key, data)
+            for name, key in zip(TABLES, mirror_keys(log_id), strict=True):
+                data = self._read(log_id, mirrored, f"{name}.parquet")[1] if mirrored else None
+                if data != (self.store.read(key) if self.store.stamp(key) else None):
+                    self.store.write(key, data) if data else self.store.delete([key])
+            if (manifest := self.manifest(log_id)) and manifest.current == mirrored:
+                break
+        return manifest

@@ -1,14 +1,22 @@
 """The JSON documents that splatlabel stores. Each carries the version of its format."""
 
 import json
+from datetime import UTC, datetime
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
 from ..models.calibration import Calibration
+from ..models.checks import Check
+from .digest import digest
 from .errors import reading
 
 FORMAT_VERSION = 1  # raised only for a change that an older reader would misread; new fields do not raise it
+
+
+def now() -> str:
+    """In ISO 8601, as every stored time is."""
+    return datetime.now(UTC).isoformat()
 
 
 class Part(BaseModel):
@@ -47,6 +55,14 @@ class ModelIds(Part):
     code: str
     taxonomy: str
 
+    @property
+    def name(self) -> str:
+        """One short word for all four."""
+        return digest(self.model_dump())[:12]
+
+    def __str__(self) -> str:
+        return f"{self.name} (detector {self.detector}, denoiser {self.denoiser}, code {self.code})"
+
 
 class Counts(Part):
     frames: int
@@ -54,6 +70,11 @@ class Counts(Part):
     review: dict[str, int]
     tracks: int
     gaussians: int
+
+    @property
+    def accepted_share(self) -> float | None:
+        accepted, review = sum(self.accepted.values()), sum(self.review.values())
+        return accepted / (accepted + review) if accepted + review else None
 
 
 class Inventory(Part):
@@ -63,25 +84,47 @@ class Inventory(Part):
     lost: dict[str, str]  # the others, each with its cause
 
 
-class Version(Document):
-    """What one immutable version of a log was made from."""
+class Summary(Part):
+    """A version without its long lists."""
 
     log_id: str
     version_id: str
     splatlabel: str
     origin: Origin
-    settings: dict[str, Any]
     models: ModelIds
     calibration: Calibration
     counts: Counts
+    checks: list[Check] = []
+    profile: dict[str, float] = {}  # what later logs are compared with
+    parent: str | None = None  # of a refined version, the labelled one that it goes back to
+
+
+class Version(Summary, Document):
+    """What one immutable version of a log was made from."""
+
+    settings: dict[str, Any]
     user_inputs: dict[str, str]  # digests of the detections and proposals that were supplied
     files: Inventory
+    scene_key: str = ""  # of the stored scene from which another threshold makes another version
 
 
 class Commit(Part):
     version_id: str
-    run_id: str
-    time: str  # ISO 8601
+    run_id: str  # or the operator's command, "restore" or "retract"
+    time: str
+
+
+class Making(Part):
+    """How a log was labelled. Settings are digests of what the user wrote, so an upgrade changes only `models`."""
+
+    models: ModelIds
+    model_settings: str
+    filter_settings: str
+
+
+class Held(Commit):
+    cause: str
+    inputs_key: str
 
 
 class Manifest(Document):
@@ -90,10 +133,41 @@ class Manifest(Document):
     log_id: str
     origin: Origin
     current: str | None
-    history: list[Commit]
-    # Both cover the tables, settings and models. The first sees the sensor files' stamps, the second their content.
-    stamp_key: str
-    content_key: str
+    history: list[Commit]  # each version that became the current one
+    # The next five describe the last labeling, whether its version is current or not.
+    stamp_key: str  # the source's files, by size and time
+    content_key: str  # their content, with the settings and models
+    supplied_key: str = ""  # the files of the user's own boxes, by size and time
+    labelled: str | None = None
+    making: Making | None = None
+    held: Held | None = None
+    released: str = ""  # the inputs that an operator let through despite the checks
+    rolled_back: bool = False  # an operator preferred an earlier version to the last labelled one
+    retracted: dict[str, str] = {}  # when, by version
+    collected: list[str] = []
+
+    @property
+    def latest(self) -> str | None:
+        return self.labelled or self.current
+
+    def available(self) -> list[str]:
+        """The published versions that still have their files, the most recently current one last."""
+        newest_first = dict.fromkeys(commit.version_id for commit in reversed(self.history))
+        return [version_id for version_id in reversed(newest_first) if version_id not in self.collected]
+
+    def moved_to(self, commit: Commit) -> Self:
+        if commit.version_id == self.current:
+            return self
+        collected = [version_id for version_id in self.collected if version_id != commit.version_id]
+        changes = {"current": commit.version_id, "history": [*self.history, commit], "collected": collected}
+        return self.model_copy(update=changes)
+
+
+class Pin(Document):
+    """The models with which nightly runs may label."""
+
+    models: ModelIds
+    time: str
 
 
 class CalibrationFile(Document):

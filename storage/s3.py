@@ -23,6 +23,7 @@ CONFIG = Config(
     retries={"mode": "standard", "max_attempts": 8}, connect_timeout=10, read_timeout=30, max_pool_connections=16
 )
 BODY_ATTEMPTS = 4  # boto3 repeats a request, but not a download that breaks off after its headers
+MAX_SINGLE_DELETES = 16  # SeaweedFS refuses a batch to a user who may delete under some prefixes only
 KEYS_PER_DELETE = 1000  # S3's limit
 
 
@@ -138,6 +139,11 @@ class S3Store(Store):
 
     def delete(self, keys: Iterable[str]) -> None:
         objects = [{"Key": self._key(key)} for key in keys]
+        if len(objects) <= MAX_SINGLE_DELETES:
+            for each in objects:
+                with self._errors(""):
+                    self._client.delete_object(Bucket=self.bucket, **each)
+            return
         for start in range(0, len(objects), KEYS_PER_DELETE):
             batch = {"Objects": objects[start : start + KEYS_PER_DELETE], "Quiet": True}
             with self._errors(""):

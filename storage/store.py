@@ -157,13 +157,19 @@ class FolderStore(Store):
                     Path(self.url(str(parent))).rmdir()
 
 
+def check_address(address: str) -> str:
+    """Addresses are stored and shown, so one with a password is refused."""
+    if re.match(r"\w+://([^/]*@|[^/]*:.*@)", address):
+        raise BadInput(f"{address.partition(':')[0]}://...: an address must not hold credentials; use the environment")
+    return address
+
+
 def open_store(address: str | Path) -> Store:
     """A folder, or `s3://bucket/prefix`."""
     scheme, has_scheme, _ = str(address).partition("://")
     if not has_scheme:
         return FolderStore(address)
-    if "@" in str(address).split("/")[2] or re.match(r"[^/]*://[^/]*:.*@", str(address)):
-        raise BadInput(f"{scheme}://...: an address must not hold credentials; put them in the environment")
+    check_address(str(address))
     if scheme.lower() != "s3":
         raise BadInput(f"{redacted(address)}: an address is a folder or starts with s3://")
     from .s3 import S3Store  # boto3 takes a third of a second to import
@@ -185,3 +191,14 @@ def split_address(address: str | Path) -> tuple[Store, str]:
 def read_file(address: str | Path) -> bytes:
     store, key = split_address(address)
     return store.read(key)
+
+
+def stamps_of(address: str | None) -> list[tuple[str, int, str]]:
+    """Of a file, or of the files in a folder."""
+    if not address:
+        return []
+    files = open_store(address).walk()
+    if not files:
+        store, key = split_address(address)
+        files = {key: stamp} if (stamp := store.stamp(key)) else {}
+    return [(key, stamp.size, stamp.tag) for key, stamp in sorted(files.items())]
