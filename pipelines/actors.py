@@ -1,21 +1,28 @@
-"""A pool of Ray actors, each of which holds a worker and labels one log at a time."""
+"""A pool of Ray actors. Each keeps its models loaded, and reads its next log while it computes one."""
 
 import os
+import time
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 
-from ..storage.errors import BadInput
-from .job import Event, Job, Outcome, Progress, Recipe
+from ..storage.errors import BadInput, redacted
+from .host import Host
 from .settings import ComputeSettings
+from .task import READING, Event, Outcome, Progress, Task
 
 CPUS_PER_WORKER = 4
 MEMORY_PER_WORKER = 6 << 30
 START_TIMEOUT_S = 300  # Ray retries a worker that cannot start for ever. Only a cluster may rightly keep us waiting.
-ATTEMPTS = 2  # a log that kills a second actor is the cause
+ATTEMPTS = 3  # an actor may be lost with its node, but a log that loses three is the cause
+EXCHANGE_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -41,73 +48,139 @@ def pool_shape(settings: ComputeSettings, nodes: list[dict[str, float]], logs: i
     return PoolShape(workers, cpus_each, gpus_each)
 
 
-class LabelActor:
-    def __init__(self, recipe: Recipe, use_gpu: bool) -> None:
-        from .worker import Worker  # the driver needs no torch
+class Actor:
+    """Plain calls, and no streams, so that Ray Client can make them too."""
 
-        self.worker = Worker(recipe, use_gpu)
+    def __init__(self, use_gpu: bool) -> None:
+        self.host, self.threads = Host(use_gpu), ThreadPoolExecutor(2)
+        self.events: SimpleQueue[Event] = SimpleQueue()
 
-    def label(self, job: Job) -> Iterator[Event]:
-        yield from self.worker.label(job)
+    def _do(self, task: Task) -> None:
+        try:
+            for event in self.host.do(task):
+                self.events.put(event)
+        except BaseException:  # such as a reader's sys.exit(): the driver must not wait for an outcome for ever
+            os._exit(1)
+
+    def exchange(self, task: Task | None) -> list[Event]:
+        """Start a task, and return what has happened since the last call."""
+        if task:
+            self.threads.submit(self._do, task)
+        events = []
+        with suppress(Empty):
+            events.append(self.events.get(timeout=EXCHANGE_S))
+            while True:
+                events.append(self.events.get_nowait())
+        return events
+
+
+@dataclass(eq=False)
+class Ticket:
+    task: Task
+    deaths: int = 0  # after one, it has an actor to itself, so that the blame falls on the right log
+    is_computing: bool = False
+
+
+@dataclass(eq=False)
+class Member:
+    actor: Any
+    tickets: dict[str, Ticket] = field(default_factory=dict)  # by log
+    ready_at: float | None = None
+    is_leaving: bool = False
 
 
 class Pool:
-    def __init__(self, recipe: Recipe, logs: int) -> None:
+    def __init__(self, compute: ComputeSettings, logs: int, gives_way: bool = True) -> None:
+        """On a cluster, a pool that gives way hands each actor's resources back now and then, to whoever waits."""
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        self.recipe, self.shape = recipe, pool_shape(recipe.settings.compute, nodes, logs)
-        self.start_timeout_s = None if recipe.settings.compute.ray_address else START_TIMEOUT_S
-        self.idle: list[Any] = []
-        self.busy: dict[Any, tuple[Any, Job, int]] = {}  # actor, job and attempt, by the stream of its events
+        self.shape = pool_shape(compute, nodes, logs)
+        self.start_by = None if compute.ray_address else time.monotonic() + START_TIMEOUT_S
+        self.lease_s = compute.give_way_minutes * 60 if gives_way and compute.ray_address else float("inf")
+        self.queue: deque[Ticket] = deque()
+        self.members: dict[Any, Member] = {}  # by their open call
+        self.stillborn = 0
 
-    def _new_actor(self) -> Any:
-        threads = str(self.shape.cpus)
-        variables = {name: os.environ.get(name, threads) for name in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS")}
-        options = {"num_cpus": self.shape.cpus, "num_gpus": self.shape.gpus, "runtime_env": {"env_vars": variables}}
-        actor_class: Any = ray.remote(LabelActor)
-        return actor_class.options(**options).remote(self.recipe, self.shape.gpus > 0)
-
-    def _start(self, job: Job, attempt: int) -> None:
-        actor = self.idle.pop() if self.idle else self._new_actor()
-        self.busy[actor.label.remote(job)] = actor, job, attempt
-
-    def _next_events(self) -> Iterator[Event]:
-        ready, _ = ray.wait(list(self.busy), timeout=self.start_timeout_s)
-        if not ready:
-            raise OSError(f"Ray started no worker in {START_TIMEOUT_S} s; see its raylet.err, or use --runner inline")
-        self.start_timeout_s = None
-        stream: Any = ready[0]
-        actor, job, attempt = self.busy[stream]
+    def run(self, steps: Iterator[Task | Outcome]) -> Iterator[Event]:
+        """The next logs are planned while the actors work. No actor outlives this generator."""
+        is_planned = False
         try:
-            event: Any = ray.get(next(stream))
-        except RayError as error:
-            del self.busy[stream]
-            ray.kill(actor)
-            if attempt < ATTEMPTS:
-                self._start(job, attempt + 1)
+            while not is_planned or self.queue or any(member.tickets for member in self.members.values()):
+                is_full = is_planned or len(self.queue) >= self.shape.workers
+                if not is_full:
+                    step = next(steps, None)
+                    is_planned = step is None
+                    if isinstance(step, Task):
+                        self.queue.append(Ticket(step))
+                        yield Progress(step.log_id, "waiting for a worker")
+                    elif step:
+                        yield step
+                self._staff(is_planned)
+                if self.members:
+                    ready, _ = ray.wait(list(self.members), timeout=1 if is_full else 0)
+                    for call in ready:
+                        yield from self._hear(call)
+        finally:
+            for member in self.members.values():
+                ray.kill(member.actor)
+
+    def _staff(self, is_planned: bool) -> None:
+        if self.start_by and time.monotonic() > self.start_by:
+            raise OSError(f"Ray started no worker in {START_TIMEOUT_S} s; see its raylet.err, or use --runner inline")
+        idle = [call for call, member in self.members.items() if not member.tickets]
+        for call in idle if is_planned and not self.queue else []:
+            ray.kill(self.members.pop(call).actor)
+        for _ in range(min(self.shape.workers - len(self.members), len(self.queue) - len(idle))):
+            threads = str(self.shape.cpus)
+            variables = {name: os.environ.get(name, threads) for name in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS")}
+            options = {"num_cpus": self.shape.cpus, "num_gpus": self.shape.gpus, "runtime_env": {"env_vars": variables}}
+            actor_class: Any = ray.remote(Actor)
+            actor = actor_class.options(**options).remote(self.shape.gpus > 0)
+            self.members[actor.exchange.remote(None)] = Member(actor)
+
+    def _hear(self, call: Any) -> Iterator[Event]:
+        member = self.members[call]
+        try:
+            events: Any = ray.get(call)
+        except (RayActorError, OutOfMemoryError, RayTaskError) as error:
+            del self.members[call]
+            yield from self._bury(member, error)
+            return
+        self.start_by, self.stillborn = None, 0
+        member.ready_at = member.ready_at or time.monotonic()
+        for event in events:
+            if isinstance(event, Outcome):
+                del member.tickets[event.log_id]
+                # After an unforeseen error, such as CUDA's, the process may be of no use to the next log.
+                member.is_leaving |= bool(event.trace) or time.monotonic() - member.ready_at > self.lease_s
+            else:
+                member.tickets[event.log_id].is_computing |= event.stage != READING
+        del self.members[call]
+        if member.is_leaving and not member.tickets:
+            ray.kill(member.actor)
+        else:
+            self.members[member.actor.exchange.remote(self._assign(member))] = member
+        yield from events
+
+    def _assign(self, member: Member) -> Task | None:
+        """A busy actor gets a second log to read only while enough are left for the others."""
+        if not self.queue or member.is_leaving:
+            return None
+        held = [*member.tickets.values(), self.queue[0]]
+        can_share = len(held) == 2 and held[0].is_computing and not any(ticket.deaths for ticket in held)
+        if member.tickets and not (can_share and len(self.queue) >= self.shape.workers):
+            return None
+        ticket = self.queue.popleft()
+        member.tickets[ticket.task.log_id] = ticket
+        return ticket.task
+
+    def _bury(self, member: Member, error: Exception) -> Iterator[Outcome]:
+        ray.kill(member.actor)
+        self.stillborn += member.ready_at is None
+        if self.stillborn > ATTEMPTS * self.shape.workers:
+            raise OSError(f"Ray's workers die as they start: {redacted(error)}")
+        for log_id, ticket in reversed(member.tickets.items()):
+            if ticket.deaths + 1 < ATTEMPTS:
+                self.queue.appendleft(Ticket(ticket.task, ticket.deaths + 1))
             else:
                 cause = f"its worker died {ATTEMPTS} times, perhaps for lack of memory ({type(error).__name__})"
-                yield Outcome(job.log.log_id, "failed", cause, trace=str(error))
-            return
-        if isinstance(event, Outcome):
-            del self.busy[stream]
-            self.idle.append(actor)
-        yield event
-
-    def run(self, steps: Iterator[Job | Outcome]) -> Iterator[Event]:
-        """The next log is planned while the actors work. No actor outlives this generator."""
-        try:
-            for step in steps:
-                if isinstance(step, Outcome):
-                    yield step
-                    continue
-                while len(self.busy) >= self.shape.workers:
-                    yield from self._next_events()
-                self._start(step, 1)
-                yield Progress(step.log.log_id, "waiting for a worker")
-            while self.busy:
-                while self.idle:  # an actor that still waits for resources can have these
-                    ray.kill(self.idle.pop())
-                yield from self._next_events()
-        finally:
-            for actor in (*self.idle, *(actor for actor, _, _ in self.busy.values())):
-                ray.kill(actor)
+                yield Outcome(log_id, "failed", cause, trace=redacted(error))

@@ -3,17 +3,19 @@
 import io
 import signal
 import sys
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
+from datetime import date
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from ..storage.errors import BadInput
+from ..storage.errors import BadInput, redacted
 from . import commands
 
 DEMO_FOLDER = Path("splatlabel-demo")
-EXIT_STATUS = "Exit status: 0 all logs done, 1 some failed (the rest are published), 2 wrong usage."
+EXIT_STATUS = "Exit status: 0 all logs done, 1 some failed or were held back (the rest are published), 2 wrong usage."
 
 
 def _number(kind: Callable[[str], Any], low: float, high: float = float("inf")) -> Callable[[str], Any]:
@@ -29,6 +31,13 @@ def _address(text: str) -> str:
     if not text.strip():  # an unset shell variable would otherwise mean the current folder
         raise ArgumentTypeError("is empty")
     return text
+
+
+def _day(text: str) -> date:
+    try:
+        return date.fromisoformat(text.strip())
+    except ValueError:
+        raise ArgumentTypeError(f"{text} is not a day like 2025-03-31") from None
 
 
 def _add_logs(parser: ArgumentParser) -> None:
@@ -55,16 +64,106 @@ def _add_evidence(parser: ArgumentParser) -> None:
     parser.add_argument("--proposals", metavar="RESULTS", help="your own 3D boxes: a nuScenes submission, or Parquet")
 
 
-def _label(parser: ArgumentParser) -> None:
-    parser.add_argument("source", type=_address, metavar="SOURCE", help="nuScenes or KITTI raw: a folder, or s3://...")
+def _add_out(parser: ArgumentParser) -> None:
+    parser.add_argument("out", type=_address, metavar="OUT")
+
+
+def _add_dry_run(parser: ArgumentParser) -> None:
+    parser.add_argument("--dry-run", action="store_true", help="say what would be done, and write nothing")
+
+
+def _add_ray(parser: ArgumentParser) -> None:
+    parser.add_argument("--ray", metavar="ADDRESS", help="a Ray cluster; by default a local Ray is started")
+
+
+def _add_compute(parser: ArgumentParser) -> None:
+    _add_ray(parser)
+    parser.add_argument("--runner", choices=("ray", "inline"), help="inline runs in this process, without Ray")
+
+
+def _backfill(parser: ArgumentParser) -> None:
+    parser.add_argument("source", type=_address, metavar="SOURCE", help="drive logs: a folder, or s3://...")
     parser.add_argument("--out", type=_address, required=True, help="a folder, or s3://...")
     _add_logs(parser)
+    parser.add_argument("--prefix", default="", help="only logs whose id starts with this")
+    parser.add_argument("--since", type=_day, metavar="DAY", help="only logs recorded on this day (UTC) or later")
+    parser.add_argument("--until", type=_day, metavar="DAY", help="only logs recorded on this day or earlier")
+    parser.add_argument("--failed", action="store_true", help="only logs whose last try failed")
     _add_inputs(parser)
     _add_denoiser(parser)
     parser.add_argument("--sensors", choices=("all", "camera"), default="all", help="only all is supported so far")
-    parser.add_argument("--dry-run", action="store_true", help="say what would be done, and write nothing")
-    parser.add_argument("--ray", metavar="ADDRESS", help="a Ray cluster; by default a local Ray is started")
-    parser.add_argument("--runner", choices=("ray", "inline"), help="inline runs in this process, without Ray")
+    _add_dry_run(parser)
+    _add_compute(parser)
+    parser.set_defaults(mode="backfill")
+
+
+def _label(parser: ArgumentParser) -> None:
+    _backfill(parser)
+    purpose = "as the nightly schedule does: only finished uploads that are new or changed, with the pinned model"
+    parser.add_argument("--nightly", dest="mode", action="store_const", const="nightly", help=purpose)
+    parser.set_defaults(mode="label")
+
+
+def _status(parser: ArgumentParser) -> None:
+    _add_out(parser)
+    _add_logs(parser)
+    parser.add_argument("--json", action="store_true", help="for programs")
+
+
+def _compare(parser: ArgumentParser) -> None:
+    _status(parser)
+    parser.add_argument("trial", type=_address, metavar="TRIAL", help="an output that the new model labelled")
+
+
+def _pin(parser: ArgumentParser) -> None:
+    _add_out(parser)
+    _add_config(parser)
+    parser.add_argument("--detections", metavar="COCO.json", help="if the nightly runs are given one")
+
+
+def _release(parser: ArgumentParser) -> None:
+    _add_out(parser)
+    _add_logs(parser)
+    parser.add_argument("--run", type=_address, metavar="ID", help="what this run made; its first 8 characters do")
+    _add_dry_run(parser)
+
+
+def _retract(parser: ArgumentParser) -> None:
+    _release(parser)
+    parser.add_argument("--model", type=_address, help="what this model, detector or denoiser made: see status")
+    parser.add_argument("--version", type=_address, metavar="ID", help="this version")
+
+
+def _restore(parser: ArgumentParser) -> None:
+    _retract(parser)
+    parser.add_argument("--snapshot", metavar="NAME", help="the versions of this snapshot")
+
+
+def _snapshot(parser: ArgumentParser) -> None:
+    _add_out(parser)
+    parser.add_argument("name", metavar="NAME")
+    _add_logs(parser)
+    parser.add_argument("--prefix", default="", help="only logs whose id starts with this")
+    parser.add_argument("--delete", action="store_true", help="delete the list, and none of its versions")
+
+
+def _collect(parser: ArgumentParser) -> None:
+    _add_out(parser)
+    purpose = "keep versions that were current this recently; default: %(default)s"
+    parser.add_argument("--keep-days", type=_number(float, 0), default=7, metavar="N", help=purpose)
+    _add_dry_run(parser)
+
+
+def _forget(parser: ArgumentParser) -> None:
+    _add_out(parser)
+    parser.add_argument("--log", action="append", required=True, metavar="ID", help="may be repeated")
+    purpose = "a cache to clear besides those that OUT knows of; may be repeated"
+    parser.add_argument("--cache", action="append", default=[], type=_address, metavar="DIR", help=purpose)
+    parser.add_argument("--yes", action="store_true", help="do not ask")
+
+
+def _operate(name: str) -> Callable[[Namespace], Any]:
+    return lambda args: getattr(import_module(".operator_commands", __package__), name)(args)
 
 
 def _demo(parser: ArgumentParser) -> None:
@@ -73,7 +172,7 @@ def _demo(parser: ArgumentParser) -> None:
 
 
 def _evaluate(parser: ArgumentParser) -> None:
-    parser.add_argument("out", type=_address, metavar="OUT")
+    _add_out(parser)
     parser.add_argument("--truth", "--source", metavar="TABLES", help="annotated nuScenes tables; default: the source")
     _add_logs(parser)
     parser.add_argument("--to", metavar="DIR", help="for the report and plots; default: OUT/evaluation")
@@ -81,7 +180,7 @@ def _evaluate(parser: ArgumentParser) -> None:
 
 
 def _calibrate(parser: ArgumentParser) -> None:
-    parser.add_argument("out", type=_address, metavar="OUT")
+    _add_out(parser)
     step = parser.add_mutually_exclusive_group(required=True)
     step.add_argument("--draw", type=_number(int, 1), metavar="N", help="write N random frames to audit")
     step.add_argument("--audit", type=_address, metavar="DIR", help="fit to the verdicts in a drawn folder")
@@ -98,6 +197,7 @@ def _ui(parser: ArgumentParser) -> None:
     parser.add_argument("source", nargs="?", metavar="SOURCE", help=f"default: a simulated drive in {DEMO_FOLDER}")
     parser.add_argument("--out", help="a folder, or s3://...")
     _add_inputs(parser)
+    _add_ray(parser)
     parser.add_argument("--port", type=_number(int, 1, 65535), default=3000, help="on 127.0.0.1; default: %(default)s")
     parser.set_defaults(demo_folder=DEMO_FOLDER)
 
@@ -142,15 +242,25 @@ def build_parser() -> ArgumentParser:
     for name, add_arguments, command, purpose in (
         ("demo", _demo, commands.demo, "label and score a simulated drive; needs no data or network"),
         ("label", _label, commands.label, "label the logs of a source"),
+        ("backfill", _backfill, commands.label, "label, and also redo the logs that other weights or code labelled"),
         ("evaluate", _evaluate, commands.evaluate, "score published labels against annotations"),
         ("calibrate", _calibrate, commands.calibrate, "refit the score and its threshold to frames that you audit"),
         ("train", _train, commands.train, "train a model"),
         ("prefetch", _add_config, commands.prefetch, "download the configured models, for use without a network"),
         ("ui", _ui, commands.ui, "start Dagster's webserver and daemon on loopback"),
+        ("status", _status, _operate("status"), "show what was labelled, how well, and what failed and why"),
+        ("compare", _compare, _operate("compare"), "show how a trial's labels differ from those in use"),
+        ("pin", _pin, _operate("pin"), "let nightly runs use the models that are installed and configured now"),
+        ("release", _release, _operate("release"), "publish versions that a check held back"),
+        ("restore", _restore, _operate("restore"), "make earlier or retracted versions current again"),
+        ("retract", _retract, _operate("retract"), "withdraw versions; each log goes back to the last one left"),
+        ("snapshot", _snapshot, _operate("snapshot"), "name the current versions, so that they stay"),
+        ("collect", _collect, _operate("collect"), "delete old versions that no snapshot holds"),
+        ("forget", _forget, _operate("forget"), "delete all that was derived from a log, and never label it again"),
     ):
         choice = choices.add_parser(name, help=purpose, description=purpose)
         add_arguments(choice)
-        choice.set_defaults(run=command)
+        choice.set_defaults(command=command)
     return parser
 
 
@@ -160,9 +270,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a log's name must not end a run in an ASCII locale
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that actors and scratch files are cleared up
     try:
-        return int(args.run(args))
+        return int(args.command(args))
     except (BadInput, OSError) as error:
-        print(f"splatlabel: {error}", file=sys.stderr)
+        print(f"splatlabel: {redacted(error)}", file=sys.stderr)
         return 2 if isinstance(error, BadInput) else 1
     except KeyboardInterrupt:
         print("splatlabel: interrupted; what was published stays, and a rerun goes on from there", file=sys.stderr)

@@ -10,9 +10,9 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from ..storage.errors import BadInput
+from ..storage.errors import BadInput, redacted
+from .scratch import scratch_folder
 
 OBJECT_STORE_BYTES = 256 << 20  # only tables of poses pass through it; sensor data does not
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9"}
@@ -44,7 +44,7 @@ def ray_session(address: str | None = None) -> Iterator[None]:
         yield
         return
     switches = NO_REPORTS | ({} if address else LOOPBACK_ONLY | LOCAL_TOKEN)
-    with environment(switches), TemporaryDirectory(prefix="splatlabel-") as home:
+    with environment(switches), scratch_folder() as home:
         import ray
 
         on_terminate = signal.getsignal(signal.SIGTERM)
@@ -53,9 +53,9 @@ def ray_session(address: str | None = None) -> Iterator[None]:
                 try:
                     ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
                 except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-                    raise BadInput(f"{address}: could not join a Ray cluster: {error}") from error
+                    raise BadInput(redacted(f"{address}: could not join a Ray cluster: {error}")) from None
             else:
-                _start_local(Path(home))
+                _start_local(home)
             if threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, on_terminate)  # Ray's own handler aborts without clearing up
             yield

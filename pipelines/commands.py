@@ -1,41 +1,81 @@
 """What each command does. Each imports its own dependencies, and returns its exit status."""
 
 import os
+import sys
 from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..storage.errors import BadInput
-from ..storage.store import open_store
+from ..storage.store import open_store, stamps_of
 
 if TYPE_CHECKING:
     from .plan import Request
+    from .task import Event
+
+
+def report_run(events: "Iterable[Event]", logs: int, run_id: str, out: str, alerts: bool = True) -> int:
+    """Show a run of any kind of task, call the webhook if it fails, and return the exit status."""
+    from .console import follow, problem, summary
+
+    with _alerting(run_id, out, alerts) as alert:
+        outcomes = follow(events, logs)
+        print(summary(outcomes, out))
+        if any(outcome.status == "published" for outcome in outcomes):
+            print(f"Run: {run_id}")
+        if causes := {outcome.log_id: outcome.detail for outcome in outcomes if outcome.is_bad}:
+            alert(problem(outcomes), causes)
+    return int(bool(causes))
+
+
+@contextmanager
+def _alerting(run_id: str, out: str, alerts: bool) -> Iterator[Callable[[str, dict[str, str]], None]]:
+    """Also for a run that cannot start or go on."""
+    from .webhook import notify
+
+    def alert(problem: str, causes: dict[str, str]) -> None:
+        try:
+            if alerts:
+                notify(run_id, out, problem, causes)
+        except OSError as error:
+            print(f"splatlabel: {error}", file=sys.stderr)
+
+    try:
+        yield alert
+    except Exception as error:
+        alert(str(error), {})
+        raise
 
 
 def _label(request: "Request") -> int:
-    from .console import follow, summary
     from .plan import Plan
     from .run import run
 
-    plan = Plan(request)
+    with _alerting(request.run_id, request.out, not request.dry_run):
+        plan = Plan(request)
     if plan.coco and plan.coco.ignored_categories:
         print(f"{request.detections}: ignoring the categories {', '.join(plan.coco.ignored_categories)}")
-    outcomes = follow(run(plan), len(plan.log_ids))
-    print(summary(outcomes, plan.recipe.out))
-    return int(any(outcome.status == "failed" for outcome in outcomes))
+    with closing(run(plan)) as events:
+        return report_run(events, len(plan.log_ids), request.run_id, plan.recipe.out, not request.dry_run)
 
 
 def label(args: Namespace) -> int:
-    from .plan import Request
+    from .plan import Request, Selection
     from .settings import load_settings
 
     if args.sensors == "camera":
         raise BadInput("--sensors camera: labeling from cameras alone is not supported in this release")
+    if args.since and args.until and args.since > args.until:
+        raise BadInput(f"--since {args.since} is after --until {args.until}")
     overrides = {"denoiser": {"mode": args.denoiser}, "compute": {"ray_address": args.ray, "runner": args.runner}}
     settings = load_settings(args.config, args.preset, overrides)
-    return _label(
-        Request(args.source, args.out, settings, args.log, args.cache, args.detections, args.proposals, args.dry_run)
+    options = {name: getattr(args, name) for name in ("cache", "detections", "proposals", "dry_run", "mode")}
+    selection = Selection(
+        args.prefix, args.since, args.until, args.failed, uploaded=args.mode == "backfill" and not args.log
     )
+    return _label(Request(args.source, args.out, settings, args.log, selection=selection, **options))
 
 
 def _demo_drive(folder: Path) -> tuple[str, str, str]:
@@ -63,7 +103,7 @@ def demo(args: Namespace) -> int:
 
     source, detections, out = _demo_drive(args.to)
     settings = load_settings(overrides={"denoiser": {"mode": args.denoiser}})
-    if status := _label(Request(source, out, settings, detections=detections)):
+    if status := _label(Request(source, out, settings, detections=detections, mode="backfill")):
         return status
     print("\nAgainst the simulation's truth:")
     store = open_store(args.to)
@@ -126,7 +166,8 @@ def prefetch(args: Namespace) -> int:
 
 
 def ui(args: Namespace) -> int:
-    from .plan import Plan, Request
+    from ..storage.sources import open_source
+    from .plan import Request, make_recipe
     from .settings import load_settings
     from .ui import dagster_command
 
@@ -137,7 +178,13 @@ def ui(args: Namespace) -> int:
     names = "source", "out", "cache", "config", "detections", "proposals"
     addresses = {name: open_store(getattr(args, name)).address for name in names if getattr(args, name)}
     settings = load_settings(args.config, args.preset)
-    Plan(Request(args.source, args.out, settings, detections=args.detections, proposals=args.proposals, dry_run=True))
-    command, variables = dagster_command(addresses | {"preset": args.preset}, args.port)
+    open_source(args.source, settings.sampling, settings.source)  # mistakes are better met here than in the daemon
+    make_recipe(Request(args.source, args.out, settings, detections=args.detections, dry_run=True))
+    for address in filter(None, (args.detections, args.proposals)):
+        if not stamps_of(address):
+            raise BadInput(f"{address}: no such file")
+    command, variables = dagster_command(
+        addresses | {"preset": args.preset} | ({"ray": args.ray} if args.ray else {}), args.port
+    )
     print(f"Dagster: http://127.0.0.1:{args.port}   (its history is in {variables['DAGSTER_HOME']})", flush=True)
     os.execve(command[0], command, os.environ | variables)

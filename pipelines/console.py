@@ -7,19 +7,56 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
+from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bars
 from rich.table import Table
 
-from .job import Event, Outcome
+from .task import Event, Outcome
 
 LOST_SHOWN = 3
+LOGS_NAMED = 20  # in the summary; a larger run also keeps quiet about the logs that were unchanged
 QUIET_REPORT_EVERY_S = 30  # where there is no terminal to draw bars in
 
 
 def _console(stderr: bool = False) -> Console:
     """Names from users' files are text, never markup."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def size_text(size: float) -> str:
+    return decimal(round(size))
+
+
+def duration_text(seconds: float) -> str:
+    return (
+        f"{seconds / 3600:,.1f} h"
+        if seconds >= 5400
+        else f"{seconds / 60:.0f} min"
+        if seconds >= 90
+        else f"{seconds:.0f} s"
+    )
+
+
+def _cost(outcomes: Sequence[Outcome]) -> str:
+    read, written, images = (sum(o.amounts[n] for o in outcomes) for n in ("read_bytes", "written_bytes", "images"))
+    seconds = duration_text(sum(sum(outcome.seconds.values()) for outcome in outcomes))
+    sizes = f"{size_text(read)} to read, about {size_text(written)} to write"
+    return f"{sizes}, up to {images:,} images to detect, about {seconds} of one worker's time"
+
+
+def estimate(outcomes: Sequence[Outcome]) -> str:
+    planned = [outcome for outcome in outcomes if outcome.status == "planned"]
+    return f"{len(planned)} of {len(outcomes)} logs need work" + f": {_cost(planned)}" * bool(planned)
+
+
+def problem(outcomes: Sequence[Outcome]) -> str:
+    """What went wrong in a run, in one line."""
+    bad = [outcome for outcome in outcomes if outcome.is_bad]
+    counts = ", ".join(f"{count} {status}" for status, count in Counter(outcome.status for outcome in bad).items())
+    worst = max(bad, key=lambda outcome: outcome.status == "stopped")
+    cause = worst.detail if worst.status == "stopped" else f"{worst.log_id}: {worst.detail}"
+    return f"of {len(outcomes)} logs, {counts}; {cause}"
 
 
 def outcome_lines(outcome: Outcome) -> list[str]:
@@ -29,10 +66,15 @@ def outcome_lines(outcome: Outcome) -> list[str]:
         facts.append(
             f"{counts.frames} frames, {accepted} boxes accepted, {review} for review, {counts.gaussians:,} Gaussians"
         )
+    if outcome.status == "planned":
+        facts.append(_cost([outcome]))
     if outcome.status == "published":
         stages = ", ".join(f"{stage} {seconds:.0f}" for stage, seconds in outcome.seconds.items() if seconds >= 0.5)
         facts.append(f"{sum(outcome.seconds.values()):.0f} s" + f" ({stages})" * bool(stages))
     lines = [f"{outcome.log_id}: {outcome.status}: {'; '.join(facts)}"]
+    lines += [
+        f"  warning: {c.name}: {c.message}" for c in outcome.checks if not c.passed and c.message not in outcome.detail
+    ]
     lines += [f"  lost {path}: {cause}" for path, cause in list(outcome.lost.items())[:LOST_SHOWN]]
     if len(outcome.lost) > LOST_SHOWN:
         lines.append(f"  and {len(outcome.lost) - LOST_SHOWN} more lost files, listed in the log's version.json")
@@ -55,7 +97,8 @@ def follow(events: Iterable[Event], logs: int) -> list[Outcome]:
             if isinstance(event, Outcome):
                 outcomes.append(event)
                 bars.advance(overall)
-                print("\n".join(outcome_lines(event)), flush=True)
+                if event.status != "stopped" and (event.status != "unchanged" or logs <= LOGS_NAMED):
+                    print("\n".join(outcome_lines(event)), flush=True)
                 if event.trace:
                     console.out(event.trace)
                 continue
@@ -71,21 +114,32 @@ def follow(events: Iterable[Event], logs: int) -> list[Outcome]:
 def summary(outcomes: Sequence[Outcome], out: str) -> str:
     statuses = Counter(outcome.status for outcome in outcomes)
     accepted: Counter[str] = sum((Counter(each.counts.accepted) for each in outcomes if each.counts), Counter())
-    lines = ["Logs: " + ", ".join(f"{count} {status}" for status, count in statuses.items())]
+    lines = [
+        "Logs: " + ", ".join(f"{count} {status}" for status, count in statuses.items()) if outcomes else "No log fits"
+    ]
     if accepted:
         lines.append("Accepted boxes: " + ", ".join(f"{count} {name}" for name, count in accepted.most_common()))
-    if failed := [outcome.log_id for outcome in outcomes if outcome.status == "failed"]:
-        lines.append(f"Failed: {', '.join(failed)}")
+    for status, heading in (("failed", "Failed"), ("held", "Held back, see `splatlabel status` and `release`")):
+        if named := [outcome.log_id for outcome in outcomes if outcome.status == status]:
+            lines.append(f"{heading}: {', '.join(named[:LOGS_NAMED])}" + ", ..." * (len(named) > LOGS_NAMED))
+    if statuses["stopped"]:
+        lines.append(f"Not labelled: {outcomes[-1].detail}")
+    if outdated := sum(outcome.outdated for outcome in outcomes):
+        lines.append(f"{outdated} logs have the labels of other weights or code; `splatlabel backfill` relabels them")
+    if statuses["planned"]:
+        lines.append(f"Estimate: {estimate(outcomes)}")
     if statuses["published"] or statuses["unchanged"]:
         lines.append(f"Output: {out} (labels/, review/, frames/, splats/)")
     return "\n".join(lines)
 
 
-def _cell(value: float | None) -> str:
-    return "-" if value is None else str(value) if isinstance(value, int) else f"{value:.3f}"
+def _cell(value: float | str | None) -> str:
+    return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
 
 
-def _print_table(first: str, rows: Mapping[str, Mapping[str, float | None]]) -> None:
+def print_table(first: str, rows: Mapping[str, Mapping[str, float | str | None]]) -> None:
+    if not rows:
+        return
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
     table.add_column(first, overflow="fold")
     for heading in next(iter(rows.values())):
@@ -106,12 +160,12 @@ def print_evaluation(report: Mapping[str, Any]) -> None:
             | {f"AP\n{band}": ap for band, ap in zip(report["by_range"], by_range, strict=True)}
             for name, by_range in report["ap_by_range"].items()
         }
-        _print_table("nuScenes\nmetrics", rows)
+        print_table("nuScenes\nmetrics", rows)
         whole = (
             f"mAP {detection['mean_ap']:.3f} and NDS {detection['nd_score']:.3f} over all ten classes, present or not"
         )
         print(whole + (f"; AMOTA {_cell(tracking['amota'])}" if tracking else ""))
     groups = {"all": report["all"], **report["by_range"], **report["by_class"]}
-    _print_table(
+    print_table(
         "within 1 m", {name: {key.replace("_", "\n"): v for key, v in row.items()} for name, row in groups.items()}
     )

@@ -3,9 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
+from ..models.drive import DriveLog
 from ..models.scene import Detections
 from ..models.sim import SimulatedDrive, simulate
 from ..storage.coco import encode_coco
@@ -33,6 +36,28 @@ def save_drives(drives: Iterable[SimulatedDrive], address: str | Path) -> str:
     store.write(DETECTIONS, encode_coco(images, detections))
     writer.finish()
     return store.url(DETECTIONS)
+
+
+def save_fleet(count: int, address: str | Path) -> str:
+    """Many very short logs, to try operations on: one drive, recorded again each day."""
+    drive = simulate(2, frames=3, image_width=192, cameras=2)
+    first = drive.log
+    drive.detections, drive.truth  # noqa: B018  both are kept, and must be made from the true times
+    pixels = {image.path: drive.pixels(image) for frame in first.frames for image in frame.images}
+    points = {sweep.path: drive.points(sweep)[::4] for frame in first.frames for sweep in frame.sweeps}
+    sensors: Any = SimpleNamespace(pixels=lambda image: pixels[image.path], points=lambda sweep: points[sweep.path])
+
+    def on_day(day: int) -> SimulatedDrive:
+        def later(each: Any, **changes: Any) -> Any:
+            return replace(each, timestamp_ns=each.timestamp_ns + day * 86_400 * 10**9, **changes)
+
+        frames = (
+            later(f, images=tuple(map(later, f.images)), sweeps=tuple(map(later, f.sweeps))) for f in first.frames
+        )
+        drive.log = DriveLog(f"log-{day:03}", tuple(frames), sensors)
+        return drive
+
+    return save_drives(map(on_day, range(count)), address)
 
 
 def save_demo_drive(address: str | Path) -> str:

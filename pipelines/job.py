@@ -1,43 +1,35 @@
-"""What a runner is given for one log, and what it reports back."""
+"""The task of labeling one log, and the keys by which its earlier labels are recognised."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from traceback import format_exception
-from typing import Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ..models.calibration import Calibration
 from ..models.drive import DriveLog
 from ..models.scene import Boxes, Detections
+from ..storage.coco import CocoFile
 from ..storage.digest import digest
-from ..storage.errors import BadInput
-from ..storage.hub import PinnedModel
-from ..storage.records import Counts, ModelIds, Origin
-from .settings import Settings
+from ..storage.ledger import Standing
+from ..storage.proposals import ProposalFile
+from ..storage.records import Manifest, ModelIds, Origin, Version
+from ..storage.sources import Pending
+from .recipe import Recipe
+from .settings import FilterSettings
+from .stages.ingest import check_geometry, identity_of
+from .task import Event, Outcome, Task
 
-LastStage = Literal["ingest", "observe", "publish"]
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """What all logs of a run share. Models and calibration are resolved once, before the first log."""
-
-    run_id: str
-    out: str
-    cache: str
-    settings: Settings
-    detector: PinnedModel | None  # None if the user supplies the detections
-    detector_key: str  # its files and the code around it, whatever it is called
-    models: ModelIds
-    calibration: Calibration  # with the threshold in force
-    until: LastStage
+if TYPE_CHECKING:
+    from .host import Host
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
-    recipe: Recipe
+class Inputs:
+    """All that is labelled, but for the content of the sensor files."""
+
     log: DriveLog  # under its published id
     origin: Origin
-    file_stamps: str  # a digest
     detections: dict[str, Detections] | None
     proposals: Boxes | None
 
@@ -46,43 +38,73 @@ class Job:
         given = {"detections": self.detections, "proposals": self.proposals}
         return {name: digest(value) for name, value in given.items() if value is not None}
 
-    def scene_key(self, files: Any) -> str:
-        """All that decides the model's scene, given a description of the sensor files."""
-        models, rate = self.recipe.models.model_dump(), self.recipe.settings.detector.max_rate_hz
-        return digest(self.log.log_id, self.log.frames, files, self.user_inputs, models, rate)
+    def key(self, files: Any, *more: Any) -> str:
+        """`files` describes the sensor files."""
+        return digest(self.log.log_id, self.log.frames, files, self.user_inputs, *more)
 
-    def key(self, files: Any) -> str:
-        """All that decides the published version."""
-        settings = self.recipe.settings.filter
-        return digest(self.scene_key(files), self.recipe.calibration, settings.floor, settings.covered_range_m)
+    def scene_key(self, files: Any, models: ModelIds, detector_rate_hz: float | None) -> str:
+        """All that decides the model's scene."""
+        return self.key(files, models.model_dump(), detector_rate_hz)
+
+    def made(self, sha256: Mapping[str, str], manifest: Manifest, version: Version) -> bool:
+        """Whether these are the inputs of the manifest's last labelled version, whatever the models were then."""
+        scene_key = self.scene_key(sha256, version.models, version.settings["detector"]["max_rate_hz"])
+        settings = FilterSettings.model_construct(**version.settings["filter"])
+        return manifest.content_key == version_key(scene_key, version.calibration, settings)
 
 
-@dataclass(frozen=True)
-class Progress:
+def version_key(scene_key: str, calibration: Calibration, settings: FilterSettings) -> str:
+    """All that decides the published version."""
+    return digest(scene_key, calibration, settings.floor, settings.covered_range_m)
+
+
+@dataclass(frozen=True, eq=False)
+class Unread:
+    """A log of which only the listing is known."""
+
+    pending: Pending
+    origin: Origin  # without its identity
+    coco: CocoFile | None
+    proposals: ProposalFile | None
+
+    def read(self, name: str, scratch: Path) -> Inputs | Outcome:
+        log = replace(self.pending.read(scratch), log_id=name)
+        if not any(frame.sweeps for frame in log.frames):
+            cause = "the rig has no LiDAR, and labeling from cameras alone is not supported"
+            return Outcome(name, "skipped", cause, lasting=True)
+        if not self.proposals and not any(frame.images for frame in log.frames):
+            return Outcome(name, "skipped", "the rig has no camera, so it needs --proposals", lasting=True)
+        check_geometry(log)
+        origin = self.origin.model_copy(update={"identity": identity_of(log)})
+        detections = self.coco.for_log(log) if self.coco else None
+        return Inputs(log, origin, detections, self.proposals.for_log(log) if self.proposals else None)
+
+
+@dataclass(frozen=True, eq=False)
+class Job(Task):
+    recipe: Recipe
     log_id: str
-    stage: str
-    done: int = 0
-    total: int | None = None
+    out: str
+    content: Inputs | Unread  # the driver reads what costs next to nothing
+    stamp_key: str
+    supplied_key: str
+    earlier: Sequence[dict[str, float]] = ()  # the profiles of other logs
+
+    def inputs(self, scratch: Path) -> Inputs | Outcome:
+        return self.content.read(self.log_id, scratch) if isinstance(self.content, Unread) else self.content
+
+    def run(self, host: "Host", scratch: Path) -> Iterator[Event]:
+        from .worker import Worker  # the driver needs no numba
+
+        return Worker(self.recipe, host).label(self, scratch)
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """`planned` is a dry run's answer, and `prepared` that of a run which stops before publishing."""
-
-    log_id: str
-    status: Literal["published", "unchanged", "skipped", "failed", "planned", "prepared"]
-    detail: str = ""
-    version_id: str | None = None
-    counts: Counts | None = None
-    lost: dict[str, str] = field(default_factory=dict)
-    seconds: dict[str, float] = field(default_factory=dict)  # by stage
-    trace: str = ""  # of a failure that is not the input's fault
-
-
-def failure(log_id: str, error: Exception) -> Outcome:
-    if isinstance(error, BadInput | OSError):
-        return Outcome(log_id, "failed", str(error))
-    return Outcome(log_id, "failed", f"{type(error).__name__}: {error}", trace="".join(format_exception(error)))
-
-
-Event = Progress | Outcome
+def kept_outcome(log_id: str, standing: Standing, recipe: Recipe) -> Outcome:
+    """Of a log that needs no work."""
+    if standing.held:
+        return Outcome(log_id, "held", standing.held)
+    if not standing.current:
+        return Outcome(log_id, "skipped", "its labels were retracted")
+    is_outdated = standing.making is not None and standing.making.models != recipe.making.models
+    detail = "an operator chose this version" if standing.rolled_back or standing.retracted else ""
+    return Outcome(log_id, "unchanged", detail, standing.current, standing.counts, outdated=is_outdated)

@@ -2,34 +2,48 @@
 
 import uuid
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from datetime import date
 from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
 
-from ..models.calibration import Calibration
-from ..models.taxonomy import TAXONOMY_VERSION
 from ..storage.coco import CocoFile
 from ..storage.digest import digest
-from ..storage.errors import BadInput, reading
-from ..storage.hub import PinnedModel, pin_model
-from ..storage.output import Output
+from ..storage.errors import BadInput, Conflict
+from ..storage.ledger import Ledger, Report, Run, Setback, Standing
+from ..storage.output import PIN, Output
 from ..storage.proposals import ProposalFile
-from ..storage.records import CalibrationFile, ModelIds, Origin
+from ..storage.records import Origin, Pin, now
 from ..storage.sources import open_source
-from ..storage.store import open_store, read_file
-from .job import Job, LastStage, Outcome, Recipe, failure
+from ..storage.store import open_store, stamps_of
+from .discovery import published_id, why_wait
+from .estimate import Rates
+from .job import Inputs, Job, Unread, kept_outcome
+from .recipe import LastStage, Mode, Need, Recipe, making_of, resolve_calibration, resolve_models
 from .settings import Settings
-from .stages.ingest import READERS, captures, check_geometry
 from .stages.observe import images_to_observe
+from .task import Outcome, failure
 
-PACKAGE = Path(__file__).parent.parent
+RECENT_LOGS = 200  # for drift and estimates
+NIGHTLY_TRIES = 3  # of a log that fails through no fault of its own
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Narrows a request to the logs that meet every condition."""
+
+    prefix: str = ""
+    since: date | None = None  # of the recording, in UTC; both days count
+    until: date | None = None
+    failed: bool = False  # only those whose last try failed
+    uploaded: bool = False  # only those whose upload is over, as in every nightly run
 
 
 @dataclass(frozen=True)
 class Request:
-    """One call of `splatlabel label`, or one Dagster run."""
+    """One call of `splatlabel label` or `backfill`, or one Dagster run."""
 
     source: str
     out: str
@@ -40,133 +54,197 @@ class Request:
     proposals: str | None = None
     dry_run: bool = False
     until: LastStage = "publish"
-
-
-def published_id(settings: Settings, log_id: str) -> str:
-    return f"{settings.source_name}/{log_id}" if settings.source_name else log_id
-
-
-def code_digest() -> str:
-    """Of the code and shipped weights that decide labels, for a checkout may change under one release number."""
-    folders = (PACKAGE / folder for folder in ("models", "storage", "pipelines/stages"))
-    paths = sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".safetensors"))
-    return digest([path.read_bytes() for path in paths if path.parent.name != "sim"])[:16]
-
-
-def _denoiser_id(settings: Settings) -> str:
-    from ..models.denoiser import weights_id  # imports torch, which an unusable request need not wait for
-
-    weights = settings.denoiser.weights
-    with reading(weights or "the shipped weights"):
-        return weights_id(settings.denoiser.mode, Path(weights).expanduser() if weights else None)
-
-
-def _calibration(settings: Settings, denoiser_id: str) -> Calibration:
-    calibration, address = Calibration(), settings.filter.calibration
-    if address:
-        with reading(address):
-            file = CalibrationFile.decode(address, read_file(address))
-        if file.denoiser != denoiser_id:
-            raise BadInput(f"{address}: was fitted to the denoiser {file.denoiser}, not {denoiser_id}; fit it again")
-        calibration = file.calibration
-    return (
-        calibration if settings.filter.threshold is None else replace(calibration, threshold=settings.filter.threshold)
-    )
+    mode: Mode = "label"
+    selection: Selection = Selection()
+    run_id: str = field(default_factory=lambda: str(uuid.uuid4()))
 
 
 def make_recipe(request: Request) -> Recipe:
     settings, out = request.settings, open_store(request.out)
-    denoiser_id = _denoiser_id(settings)
-    calibration = _calibration(settings, denoiser_id)
-    detector, detector_key, detector_id = None, "", "supplied"
-    if not request.detections:
-        from ..models.detector import DETECTOR_VERSION
-
-        detector = PinnedModel(settings.detector.model, None, "not downloaded")
-        with suppress(FileNotFoundError):
-            detector = pin_model(settings.detector.model, download=not request.dry_run)
-        detector_key = digest(detector.files_digest, DETECTOR_VERSION)[:16]
-        name = f"{detector.name}@{detector.revision}" if detector.revision else Path(detector.name).name
-        detector_id = f"{name} {detector_key}"
-    models = ModelIds(detector=detector_id, denoiser=denoiser_id, code=code_digest(), taxonomy=TAXONOMY_VERSION)
+    models = resolve_models(settings, bool(request.detections), download=not request.dry_run)
+    calibration = resolve_calibration(settings, models.ids.denoiser)
     cache = open_store(request.cache).address if request.cache else out.url("cache")
-    run_id = str(uuid.uuid4())
-    return Recipe(run_id, out.address, cache, settings, detector, detector_key, models, calibration, request.until)
+    making = making_of(settings, models.ids, calibration)
+    return Recipe(
+        request.run_id, out.address, cache, settings, models, calibration, making, request.mode, request.until
+    )
 
 
 class Plan:
     """Building one raises BadInput for what is wrong with the whole request. A log's own fault is its outcome."""
 
     def __init__(self, request: Request) -> None:
-        self.request = request
-        self.source = open_source(request.source, request.settings.sampling, request.settings.source)
+        self.request, settings = request, request.settings
+        self.source = open_source(request.source, settings.sampling, settings.source)
         self.output = Output(request.out)
-        self.log_ids = self._select(request.log_ids)
-        self.coco = CocoFile(request.detections, self._image_paths) if request.detections else None
+        self.ledger = Ledger(self.output)
+        named = self._named()
+        self.supplied_key = digest(stamps_of(request.detections), stamps_of(request.proposals))[:16]
+        self.coco = CocoFile(request.detections, self.source.image_paths) if request.detections else None
         self.proposals = ProposalFile(request.proposals) if request.proposals else None
         if not request.dry_run:
             self.output.prepare()
         self.recipe = make_recipe(request)
+        if request.mode == "nightly":
+            self._check_pin()
+        self._forgotten = self.output.forgotten()
+        entries = self.source.entries(named)
+        self._entries = {published_id(settings, log_id): (log_id, entries[log_id]) for log_id in named}
+        self._standings = self.ledger.standings(self._entries, write_index=not request.dry_run)
+        self.log_ids = [name for name in self._entries if self._is_selected(name)]  # as they are published
+        self._is_recorded: set[str] = set()
 
-    def _select(self, wanted: Sequence[str]) -> list[str]:
-        known = self.source.log_ids()
+    def _named(self) -> list[str]:
+        known, settings, prefix = self.source.log_ids(), self.request.settings, self.request.selection.prefix
         if not known:
-            raise BadInput(f"{self.source.store.address}: holds no logs")
-        names = {log_id: log_id for log_id in known} | {published_id(self.request.settings, i): i for i in known}
-        for log_id in wanted:
+            raise BadInput(f"{self.source.address}: holds no logs")
+        names = {log_id: log_id for log_id in known} | {published_id(settings, log_id): log_id for log_id in known}
+        for log_id in self.request.log_ids:
             if log_id not in names:
                 nearest = get_close_matches(log_id, known, 1, 0)[0]
-                raise BadInput(f"{self.source.store.address}: has no log {log_id}; the nearest is {nearest}")
-        return list(dict.fromkeys(names[log_id] for log_id in wanted)) or known
+                raise BadInput(f"{self.source.address}: has no log {log_id}; the nearest is {nearest}")
+        chosen = list(dict.fromkeys(names[log_id] for log_id in self.request.log_ids)) or known
+        chosen = [each for each in chosen if each.startswith(prefix) or published_id(settings, each).startswith(prefix)]
+        if not chosen:
+            raise BadInput(f"{self.source.address}: no log's id starts with {prefix}; the first is {known[0]}")
+        return chosen
 
-    def _image_paths(self) -> Iterator[str]:
-        for log_id in self.source.log_ids():
-            with suppress(BadInput):
-                yield from (image.path for frame in self.source.read(log_id).frames for image in frame.images)
+    def _is_selected(self, name: str) -> bool:
+        selection, start = self.request.selection, self._entries[name][1].start
+        is_dated = start and (selection.since or start) <= start <= (selection.until or start)
+        if (selection.since or selection.until) and not is_dated:
+            return False
+        return not selection.failed or self._standing(name).state == "failed"
+
+    def _check_pin(self) -> None:
+        """The first nightly run sets the pin."""
+        models = self.recipe.models.ids
+        if not self.request.dry_run and not self.output.pin():
+            with suppress(Conflict):
+                self.output.store.swap(PIN, Pin(models=models, time=now()).encode(), None)
+        if (pin := self.output.pin()) and pin.models != models:
+            raise BadInput(
+                f"{self.output.store.url(PIN)}: nightly runs are pinned to the model {pin.models}, but this is "
+                f"{models}. Go back to that one, or move the pin with `splatlabel pin`."
+            )
+
+    def _standing(self, name: str) -> Standing:
+        if name not in self._standings:
+            standing = Standing()
+            with suppress(BadInput):  # a version that is missing is made again, and the job meets any other fault
+                look = self.ledger.report if self.request.dry_run else self.ledger.record
+                standing = look(name).standing
+            self._standings[name] = standing
+        return self._standings[name]
+
+    def _stamp_key(self, name: str) -> str:
+        return digest(self.source.address, self._entries[name][1].stamp)
+
+    @cached_property
+    def _recent(self) -> dict[str, Report]:
+        return {report.log_id: report for report in self.ledger.recent(RECENT_LOGS)}
+
+    @cached_property
+    def _rates(self) -> Rates:
+        return Rates.of([report.run for report in self._recent.values() if report.run])
 
     def steps(self) -> Iterator[Job | Outcome]:
         """For each log in turn: a job, or at once its outcome."""
-        for log_id in self.log_ids:
-            name = published_id(self.request.settings, log_id)
+        for name in self.log_ids:
             try:
-                step = self._step(log_id, name)
+                step = self._settled(name) or self._job(name)
+                if self.request.dry_run and isinstance(step, Job):
+                    step = self._estimate(step)
             except Exception as error:
                 step = failure(name, error)
             yield step
 
-    def _step(self, log_id: str, name: str) -> Job | Outcome:
-        store, log = self.source.store, replace(self.source.read(log_id), log_id=name)
-        if not any(frame.sweeps for frame in log.frames):
-            return Outcome(name, "skipped", "the rig has no LiDAR, and labeling from cameras alone is not supported")
-        if not self.proposals and not any(frame.images for frame in log.frames):
-            return Outcome(name, "skipped", "the rig has no camera, so it needs --proposals")
-        check_geometry(log)
-        identity = digest(log.frames[0].frame_id, log.frames[0].timestamp_ns)
-        origin = Origin(address=store.address, format=self.source.format, log_id=log_id, identity=identity)
-        manifest, _ = self.output.claim(name, origin)
-        with ThreadPoolExecutor(READERS) as pool:
-            stamps = list(pool.map(store.stamp, [capture.path for capture in captures(log)]))
-        detections = self.coco.for_log(log) if self.coco else None
-        proposals = self.proposals.for_log(log) if self.proposals else None
-        job = Job(
-            self.recipe,
-            log,
-            origin,
-            digest(store.address, [s and (s.size, s.tag) for s in stamps]),
-            detections,
-            proposals,
+    def due(self) -> list[str]:
+        """The logs that a run would have to look at."""
+        return [name for name in self.log_ids if not self._settled(name)]
+
+    def _need(self, name: str) -> Need | None:
+        """None if the log's files may have changed."""
+        standing = self._standing(name)
+        if not standing.making or (standing.stamp_key, standing.supplied_key) != (
+            self._stamp_key(name),
+            self.supplied_key,
+        ):
+            return None
+        return self.recipe.need(standing.making, standing.rolled_back, standing.retracted)
+
+    def _settled(self, name: str) -> Outcome | None:
+        """The outcome of a log that listings alone show to need no work."""
+        if name in self._forgotten:
+            return Outcome(name, "skipped", "it was forgotten on request")
+        standing, is_nightly = self._standing(name), self.request.mode == "nightly"
+        if self.request.until == "publish" and self._need(name) == "nothing":
+            outcome = kept_outcome(name, standing, self.recipe)
+            if not standing.setback or outcome.outdated:  # else its failure is over
+                self._is_recorded.add(name)
+            return outcome
+        entry = self._entries[name][1]
+        must_be_quiet = is_nightly or (self.request.selection.uploaded and not entry.whole)
+        if must_be_quiet and (cause := why_wait(entry, self.request.settings.discovery)):
+            return Outcome(name, "skipped", cause)
+        setback = standing.setback if is_nightly else None
+        if setback and setback.stamp_key == self._try_key(name) and (setback.lasting or setback.tries >= NIGHTLY_TRIES):
+            self._is_recorded.add(name)
+            return Outcome(name, "skipped", f"nothing has changed since its last try: {setback.cause}")
+        return None
+
+    def _try_key(self, name: str) -> str:
+        return digest(self._stamp_key(name), self.supplied_key)
+
+    def _job(self, name: str) -> Job | Outcome:
+        log_id = self._entries[name][0]
+        origin = Origin(address=self.source.address, format=self.source.format, log_id=log_id, identity="")
+        content: Inputs | Unread | Outcome = Unread(self.source.pending(log_id), origin, self.coco, self.proposals)
+        if isinstance(content, Unread) and content.pending.log:
+            content = content.read(name, Path())
+        if isinstance(content, Outcome):
+            return content
+        if isinstance(content, Inputs):
+            self.output.claim(name, content.origin)
+        earlier = [r.version.profile for other, r in self._recent.items() if other != name and r.version]
+        earlier = [profile for profile in earlier[-RECENT_LOGS:] if profile]
+        return Job(self.recipe, name, self.recipe.out, content, self._stamp_key(name), self.supplied_key, earlier)
+
+    def _estimate(self, job: Job) -> Outcome:
+        need, standing, size = (
+            self._need(job.log_id),
+            self._standing(job.log_id),
+            self._entries[job.log_id][1].size_bytes,
         )
-        is_final = self.request.until == "publish"
-        if is_final and manifest and manifest.current and manifest.stamp_key == job.key(job.file_stamps):
-            if not self.request.dry_run:
-                self.output.mirror(name)
-            version = self.output.version(name, manifest.current)
-            return Outcome(name, "unchanged", "", version.version_id, version.counts, version.files.lost)
-        if self.request.dry_run:
-            images = 0 if self.coco else len(images_to_observe(log, self.request.settings.detector.max_rate_hz))
-            megabytes = sum(stamp.size for stamp in stamps if stamp) / 1e6
-            keyframes = sum(frame.is_key for frame in log.frames)
-            return Outcome(
-                name, "planned", f"{keyframes} keyframes, {megabytes:.0f} MB, up to {images} images to detect"
+        frames, images, keyframes = round(size * self._rates.frames), round(size * self._rates.images), ""
+        if isinstance(job.content, Inputs):
+            log = job.content.log
+            frames, images = len(log.frames), len(images_to_observe(log, self.request.settings.detector.max_rate_hz))
+            keyframes = f"{sum(frame.is_key for frame in log.frames)} keyframes, "
+        is_cached = need and standing.making and standing.making.models.detector == self.recipe.models.ids.detector
+        reasons = {"all": "other models or settings", "filter": "only the filter", None: "its files may have changed"}
+        why = keyframes + (reasons[need] if standing.stamp_key and need != "nothing" else "new")
+        images = 0 if self.coco or is_cached or need == "filter" else images
+        size = 0 if need == "filter" and keyframes else size
+        return self._rates.planned(job.log_id, why, frames, images, size, need == "filter")
+
+    def record(self, outcome: Outcome) -> None:
+        """Bring the log's report up to date."""
+        name, run_id, run, setback = outcome.log_id, self.recipe.run_id, None, None
+        is_setback = outcome.status == "failed" or outcome.lasting
+        is_kept = outcome.status in ("published", "unchanged", "held") or outcome.checks
+        if self.request.dry_run or name in self._is_recorded or not (is_setback or is_kept):
+            return
+        if is_setback:
+            before = self.ledger.stored(name).standing.setback
+            tries = 1 + (before.tries if before and before.stamp_key == self._try_key(name) else 0)
+            facts = {"status": outcome.status, "cause": outcome.detail, "lasting": outcome.lasting, "tries": tries}
+            setback = Setback.model_validate(
+                facts | {"run_id": run_id, "time": now(), "stamp_key": self._try_key(name)}
             )
-        return job
+        elif outcome.checks:
+            amounts = outcome.amounts | {"read_bytes": self._entries[name][1].size_bytes}
+            run = Run(run_id=run_id, time=now(), seconds=outcome.seconds, amounts=amounts)
+        report = self.ledger.record(name, run, setback=setback)
+        if outcome.status == "published":
+            self._recent[name] = report

@@ -52,6 +52,22 @@ class FilterSettings(Section):
     )
 
 
+class CheckSettings(Section):
+    hold: tuple[Literal["schema", "sizes_and_motion", "camera_lidar"], ...] = Field(
+        default=("schema", "sizes_and_motion", "camera_lidar"), description="The checks that may hold a log back"
+    )
+    stop_after_held: int = Field(
+        default=10, ge=1, description="A run stops once this many of its last 20 logs were held back"
+    )
+
+
+class DiscoverySettings(Section):
+    quiet_minutes: float = Field(
+        default=15.0, ge=0, description="An upload counts as over once no file has arrived for this long"
+    )
+    unfinished_hours: float = Field(default=24.0, ge=0, description="The same, for a log that visibly lacks a part")
+
+
 class ComputeSettings(Section):
     runner: Literal["ray", "inline"] = Field(
         default="ray", description="`inline` labels one log at a time, without Ray"
@@ -62,6 +78,9 @@ class ComputeSettings(Section):
         default=None, ge=1, description="By default 4 on a cluster, and an even share locally"
     )
     gpus_per_worker: float | None = Field(default=None, ge=0, le=1, description="By default 1 if Ray has GPUs, else 0")
+    give_way_minutes: float = Field(
+        default=15.0, gt=0, description="On a cluster, a worker queues anew after this long, unless its run is nightly"
+    )
 
 
 class Settings(Section):
@@ -72,6 +91,8 @@ class Settings(Section):
     detector: DetectorSettings = DetectorSettings()
     denoiser: DenoiserSettings = DenoiserSettings()
     filter: FilterSettings = FilterSettings()
+    checks: CheckSettings = CheckSettings()
+    discovery: DiscoverySettings = DiscoverySettings()
     compute: ComputeSettings = ComputeSettings()
 
 

@@ -13,7 +13,8 @@ DEFINITIONS = "splatlabel.dagster_project.definitions"
 INSTANCE = {
     "telemetry": {"enabled": False},
     "nux": {"enabled": False},
-    "concurrency": {"runs": {"max_concurrent_runs": 1}},  # each run's local Ray takes the whole machine
+    "concurrency": {"pools": {"granularity": "run", "default_limit": 1}},  # a local Ray takes the whole machine
+    "run_monitoring": {"enabled": True, "max_runtime_seconds": 86_400},  # frees the pool after a power cut
 }
 
 
@@ -32,5 +33,6 @@ def dagster_command(options: Mapping[str, str], port: int) -> tuple[list[str], d
     home = str(dagster_home(options["out"]))
     variables = {f"SPLATLABEL_{name.upper()}": value for name, value in options.items()}
     variables |= {"DAGSTER_HOME": home, "DAGSTER_DISABLE_TELEMETRY": "1"}
+    variables["DAGSTER_SENSOR_GRPC_TIMEOUT_SECONDS"] = "900"  # for the first look at a large source
     address = ["--host", "127.0.0.1", "--port", str(port)]
     return [sys.executable, "-P", "-m", "dagster", "dev", "-m", DEFINITIONS, "-d", home, *address], variables

@@ -1,11 +1,10 @@
-"""Takes one log after another through the stages. It loads each model once, when first needed."""
+"""Takes a log through the stages of labeling, and leaves out those whose result is known."""
 
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
@@ -15,29 +14,35 @@ from ..models.compose import compose
 from ..models.drive import DriveLog
 from ..models.propose import propose
 from ..models.scene import Boxes, Detections
-from ..storage.detection_cache import DetectionCache
+from ..storage.detection_cache import DetectionCache, Use
+from ..storage.errors import BadInput
 from ..storage.hub import model_folder
+from ..storage.ledger import standing_of
 from ..storage.output import Output
-from ..storage.records import Inventory
-from ..storage.store import FolderStore, open_store
+from ..storage.records import Inventory, Making, Manifest, ModelIds, Version
+from ..storage.scene_cache import RawScene, load_scene, save_scene, scene_file
+from ..storage.store import Store, open_store
 from ..storage.tables import frames_at
-from .job import Event, Job, Outcome, Progress, Recipe, failure
-from .stages.filter import filter_scene
-from .stages.ingest import captures, check_captures, stored_sensors, take_inventory, without_lost
+from .host import Host
+from .job import Inputs, Job, kept_outcome
+from .recipe import Recipe, making_of
+from .settings import Settings
+from .stages.check import check_agreement
+from .stages.filter import check_scene, filter_scene
+from .stages.ingest import captures, check_captures, content_key, spool_for, take_inventory, without_lost
 from .stages.observe import images_to_observe, observe
-from .stages.publish import commit, coverage_of, publish
+from .stages.publish import publish
+from .task import READING, Event, Outcome, Progress
 
 if TYPE_CHECKING:
-    import torch
-
     from ..models.denoiser import Denoiser
-    from ..models.detector import Detector
 
 Item = TypeVar("Item")
+Stage = Generator[Progress, None, Item]
 REPORT_EVERY_S = 0.2
 
 
-def counted(progress: Progress, items: Iterable[Item]) -> Generator[Progress, None, list[Item]]:
+def counted(progress: Progress, items: Iterable[Item]) -> Stage[list[Item]]:
     """Collect the items, and say now and then how many there are so far."""
     yield progress
     collected, reported = [], time.monotonic()
@@ -49,7 +54,7 @@ def counted(progress: Progress, items: Iterable[Item]) -> Generator[Progress, No
     return collected
 
 
-def finished(stage: Generator[Progress, None, Item]) -> Item:
+def finished(stage: Stage[Item]) -> Item:
     """A stage's result, without its progress."""
     while True:
         try:
@@ -59,106 +64,139 @@ def finished(stage: Generator[Progress, None, Item]) -> Item:
 
 
 class Worker:
-    def __init__(self, recipe: Recipe, use_gpu: bool = True) -> None:
-        self.recipe, self.use_gpu = recipe, use_gpu
-
-    @cached_property
-    def device(self) -> "torch.device":
-        import torch
-
-        return torch.device("cuda" if self.use_gpu and torch.cuda.is_available() else "cpu")
-
-    @cached_property
-    def detector(self) -> "Detector":
-        from ..models.detector import Detector
-
-        assert self.recipe.detector
-        return Detector(str(model_folder(self.recipe.detector.name, self.recipe.detector.revision)), self.device)
-
-    @cached_property
-    def denoiser(self) -> "Denoiser":
-        from ..models.denoiser import Denoiser
-
-        settings = self.recipe.settings.denoiser
-        assert settings.mode != "off"
-        return Denoiser(settings.mode, self.device, Path(settings.weights).expanduser() if settings.weights else None)
-
-    def label(self, job: Job) -> Iterator[Event]:
-        """Progress, and last the outcome. Whatever goes wrong with this log, the worker can take the next."""
-        seconds: dict[str, float] = {}
-        stage, since = "ingest", time.monotonic()
-        try:
-            with TemporaryDirectory(prefix="splatlabel-") as scratch:
-                for event in self._stages(job, scratch):
-                    now = time.monotonic()
-                    seconds[stage], since = seconds.get(stage, 0.0) + now - since, now
-                    if isinstance(event, Outcome):
-                        outcome = event
-                    else:
-                        stage = event.stage
-                        yield event
-        except Exception as error:
-            outcome = failure(job.log.log_id, error)
-        yield replace(outcome, seconds=seconds)
+    def __init__(self, recipe: Recipe, host: Host | None = None) -> None:
+        self.recipe, self.host, self.output = recipe, host or Host(), Output(recipe.out)
+        self.detected = 0
 
     def evidence(self, job: Job) -> tuple[DriveLog, Mapping[str, Detections], Boxes | None]:
         """What `propose` takes, for those who do not go on to publish."""
-        log, files = finished(self._ingest(job, None))
-        return log, finished(self._observe(job, log, files)), _on_frames(job, log)
+        inputs = job.inputs(self.host.scratch)
+        if isinstance(inputs, Outcome):
+            raise BadInput(f"{job.log_id}: {inputs.detail}")
+        files = finished(self._ingest(inputs, None))
+        log = self._readable(inputs, files, None)
+        return log, finished(self._observe(inputs, log, files)), _on_frames(inputs, log)
 
-    def _ingest(self, job: Job, spool: FolderStore | None) -> Generator[Progress, None, tuple[DriveLog, Inventory]]:
-        progress = Progress(job.log.log_id, "ingest", 0, len(captures(job.log)))
-        files = take_inventory((yield from counted(progress, check_captures(job.log, spool))))
-        return without_lost(job.log, files, self.recipe.settings.ingest.max_lost_share, spool), files
+    def label(self, job: Job, scratch: Path) -> Iterator[Event]:
+        yield Progress(job.log_id, READING)
+        inputs = job.inputs(scratch)
+        yield inputs if isinstance(inputs, Outcome) else (yield from self._label(job, inputs, scratch))
 
-    def _stages(self, job: Job, scratch: str) -> Iterator[Event]:
-        name, recipe = job.log.log_id, self.recipe
-        spool = None if isinstance(stored_sensors(job.log).store, FolderStore) else FolderStore(scratch)
-        log, files = yield from self._ingest(job, spool)
-        output = Output(recipe.out)
-        manifest = output.manifest(name) if recipe.until == "publish" else None
-        if manifest and manifest.current and manifest.content_key == job.key(files.sha256):
-            commit(job, files, manifest.current)  # the files were only copied or touched
-            counts = output.version(name, manifest.current).counts
-            yield Outcome(name, "unchanged", "", manifest.current, counts, files.lost)
-            return
-        detections = {} if recipe.until == "ingest" else (yield from self._observe(job, log, files))
-        if recipe.until != "publish":
-            yield Outcome(name, "prepared", lost=files.lost)
-            return
-        yield Progress(name, "propose")
-        draft = propose(log, detections, _on_frames(job, log))
-        if recipe.settings.denoiser.mode != "off":
-            yield Progress(name, "denoise")
-            draft = self.denoiser(draft)
-        yield Progress(name, "compose")
-        scene = compose(draft)
+    def _label(self, job: Job, inputs: Inputs, scratch: Path) -> Stage[Outcome]:
+        recipe, name = self.recipe, job.log_id
+        manifest = self.output.claim(name, inputs.origin) if recipe.until == "publish" else None
+        last, spool = self._last_version(manifest), spool_for(inputs.log, scratch)
+        is_known = manifest and last and manifest.stamp_key == job.stamp_key
+        is_known = manifest and last and is_known and inputs.made(last.files.sha256, manifest, last)
+        files = last.files if last and is_known else (yield from self._ingest(inputs, spool))
+        choices = [recipe.models.ids]  # of the models whose stored scene will do
+        if manifest and last and (is_known or inputs.made(files.sha256, manifest, last)):
+            made = manifest.making or making_of(Settings.model_validate(last.settings), last.models, last.calibration)
+            need = recipe.need(made, manifest.rolled_back, manifest.latest in manifest.retracted)
+            if need == "nothing":  # the files were only copied or touched
+                return replace(self._restamp(job, inputs, last, made), lost=files.lost)
+            choices = [made.models, *choices] if need == "filter" else choices
+        models, raw = self._stored_scene(inputs, files, choices)
+        if raw is None and is_known and spool:
+            files, is_known = (yield from self._ingest(inputs, spool)), False
+        log, written = self._readable(inputs, files, None if is_known else spool), 0
+        scene_key = inputs.scene_key(files.sha256, models, recipe.settings.detector.max_rate_hz)
+        if raw is None or recipe.until != "publish":
+            detections = {} if recipe.until == "ingest" else (yield from self._observe(inputs, log, files))
+            if recipe.until != "publish":
+                return Outcome(name, "prepared", lost=files.lost)
+            raw = yield from self._infer(inputs, log, detections)
+            written = save_scene(self.output.store, scene_file(name, scene_key), raw)
         yield Progress(name, "filter")
-        scene = filter_scene(scene, recipe.calibration, recipe.settings.filter.floor)
+        raw = replace(raw, scene=filter_scene(raw.scene, recipe.calibration, recipe.settings.filter.floor))
         yield Progress(name, "publish")
-        version = publish(job, log, files, scene, coverage_of(job, log, detections))
-        yield Outcome(name, "published", "", version.version_id, version.counts, files.lost)
+        outcome = publish(job, inputs, log, files, raw, models)
+        amounts = {"frames": len(log.frames), "images": self.detected}
+        return replace(outcome, amounts=amounts | {"written_bytes": written + outcome.amounts["written_bytes"]})
 
-    def _observe(
-        self, job: Job, log: DriveLog, files: Inventory
-    ) -> Generator[Progress, None, Mapping[str, Detections]]:
-        if job.detections is not None:
-            return {path: found for path, found in job.detections.items() if path not in files.lost}
+    def _last_version(self, manifest: Manifest | None) -> Version | None:
+        """If someone deleted it, the log is labelled anew."""
+        with suppress(BadInput):
+            return self.output.version(manifest.log_id, manifest.latest) if manifest and manifest.latest else None
+        return None
+
+    def _restamp(self, job: Job, inputs: Inputs, last: Version, made: Making) -> Outcome:
+        def change(manifest: Manifest | None) -> Manifest:
+            assert manifest
+            changes = {"stamp_key": job.stamp_key, "supplied_key": job.supplied_key, "origin": inputs.origin}
+            is_overtaken = manifest.latest != last.version_id
+            return manifest if is_overtaken else manifest.model_copy(update=changes | {"making": made})
+
+        manifest = self.output.update(job.log_id, change)
+        return kept_outcome(job.log_id, standing_of(self.output, manifest), self.recipe)
+
+    def _stored_scene(
+        self, inputs: Inputs, files: Inventory, choices: Sequence[ModelIds]
+    ) -> tuple[ModelIds, RawScene | None]:
+        for models in choices:
+            scene_key = inputs.scene_key(files.sha256, models, self.recipe.settings.detector.max_rate_hz)
+            if raw := load_scene(self.output.store, scene_file(inputs.log.log_id, scene_key)):
+                return models, raw
+        return self.recipe.models.ids, None
+
+    def _ingest(self, inputs: Inputs, spool: Store | None) -> Stage[Inventory]:
+        progress = Progress(inputs.log.log_id, READING, 0, len(captures(inputs.log)))
+        return take_inventory((yield from counted(progress, check_captures(inputs.log, spool))))
+
+    def _readable(self, inputs: Inputs, files: Inventory, spool: Store | None) -> DriveLog:
+        return without_lost(inputs.log, files, self.recipe.settings.ingest.max_lost_share, spool)
+
+    def _observe(self, inputs: Inputs, log: DriveLog, files: Inventory) -> Stage[Mapping[str, Detections]]:
+        if inputs.detections is not None:
+            return {path: found for path, found in inputs.detections.items() if path not in files.lost}
         settings = self.recipe.settings.detector
         images = images_to_observe(log, settings.max_rate_hz)
-        cache = DetectionCache(open_store(self.recipe.cache), self.recipe.detector_key)
-        batch_size = settings.batch_size or (8 if self.device.type == "cuda" else 1)
+        contents = sorted({content_key(image, files.sha256[image.path]) for image in images})
+        Use(cache=self.recipe.cache, contents=contents).save(self.output.store, log.log_id)
+        cache = DetectionCache(open_store(self.recipe.cache), self.recipe.models.detector_key)
+        batch_size = settings.batch_size or (8 if self.host.device.type == "cuda" else 1)
         results = observe(log, images, files.sha256, cache, self._detect, batch_size)
         found = dict((yield from counted(Progress(log.log_id, "observe", 0, len(images)), results)))
         return {image.path: found[image.path] for image in images}
 
     def _detect(self, images: Sequence[ndarray]) -> list[Detections]:
-        return self.detector(images)
+        from ..models.detector import Detector
+
+        model = self.recipe.models.detector
+        assert model
+        self.detected += len(images)
+        detector = self.host.kept(
+            model, lambda: Detector(str(model_folder(model.name, model.revision)), self.host.device)
+        )
+        return detector(images)
+
+    def _denoiser(self) -> "Denoiser":
+        from ..models.denoiser import Denoiser
+
+        settings = self.recipe.settings.denoiser
+        assert settings.mode != "off"
+        return Denoiser(
+            settings.mode, self.host.device, Path(settings.weights).expanduser() if settings.weights else None
+        )
+
+    def _infer(self, inputs: Inputs, log: DriveLog, detections: Mapping[str, Detections]) -> Stage[RawScene]:
+        yield Progress(log.log_id, "propose")
+        draft = propose(log, detections, _on_frames(inputs, log))
+        yield Progress(log.log_id, "check")
+        agreement = check_agreement(draft)
+        if self.recipe.settings.denoiser.mode != "off":
+            yield Progress(log.log_id, "denoise")
+            draft = self.host.kept(self.recipe.models.ids.denoiser, self._denoiser)(draft)
+        yield Progress(log.log_id, "compose")
+        scene = compose(draft)
+        check_scene(scene)
+        cameras = {image.sensor for frame in log.frames for image in frame.images if image.path in detections}
+        return RawScene(scene, agreement, sorted(cameras))
 
 
-def _on_frames(job: Job, log: DriveLog) -> Boxes | None:
-    """The user's boxes with the frame numbers of `log`, which lacks the job's frames that had nothing readable."""
-    if job.proposals is None:
+def _on_frames(inputs: Inputs, log: DriveLog) -> Boxes | None:
+    """The user's boxes with the frame numbers of `log`, which lacks the frames that had nothing readable."""
+    if inputs.proposals is None:
         return None
-    frame = frames_at(log, np.array([frame.timestamp_ns for frame in job.log.frames]))[job.proposals.frame]
-    return replace(job.proposals, frame=frame)[frame >= 0]
+    frame = frames_at(log, np.array([frame.timestamp_ns for frame in inputs.log.frames]))[inputs.proposals.frame]
+    return replace(inputs.proposals, frame=frame)[frame >= 0]

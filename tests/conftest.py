@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import socket
+import threading
 import uuid
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,11 @@ import pytest
 from splatlabel.pipelines.cluster import LOOPBACK_ONLY, NO_REPORTS
 
 # No test may reach beyond loopback, or use the credentials of whoever runs it.
-for name in [name for name in os.environ if name.startswith("AWS_") or name in ("RAY_ADDRESS", "DAGSTER_HOME")]:
+for name in [
+    name
+    for name in os.environ
+    if name.startswith("AWS_") or name in ("RAY_ADDRESS", "DAGSTER_HOME", "SPLATLABEL_WEBHOOK")
+]:
     del os.environ[name]
 os.environ.update(
     NO_REPORTS | LOOPBACK_ONLY,
@@ -53,6 +58,12 @@ class Archive:
         yield rows
         (self.root / "v1.0-mini" / f"{name}.json").write_text(json.dumps(rows))
 
+    def mistime(self, log_id):
+        """Sets a camera's clock 300 ms ahead, so that the log is held back if its vehicle moves."""
+        with self.editing("sample_data") as rows:
+            for row in (row for row in rows if f"/{log_id}/CAM_FRONT/" in row["filename"]):
+                row["timestamp"] += 300_000
+
     def files(self, log_id, sensor):
         return sorted((self.root / "samples" / log_id / sensor).iterdir())
 
@@ -77,6 +88,53 @@ def archive(drives, tmp_path_factory):
 @pytest.fixture
 def own_archive(archive, tmp_path):
     return archive.copy(tmp_path / "source")
+
+
+@pytest.fixture(scope="session")
+def fleet(tmp_path_factory):
+    """Makes an archive of many very short logs, log-000 and so on. They are one drive, recorded a day apart."""
+    from splatlabel.pipelines.demo import save_fleet
+
+    def fleet(count):
+        root = tmp_path_factory.mktemp("fleet")
+        save_fleet(count, root)
+        return Archive(root)
+
+    return fleet
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and returns its exit status and all that it printed."""
+    from splatlabel.pipelines.cli import main
+
+    def cli(*args):
+        capsys.readouterr()
+        return main(list(map(str, args))), "".join(capsys.readouterr())
+
+    return cli
+
+
+@pytest.fixture
+def webhook(monkeypatch):
+    """Sets SPLATLABEL_WEBHOOK to a server that keeps what it is sent in `calls`, and answers with `status`."""
+    from http.server import BaseHTTPRequestHandler, HTTPServer
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            server.calls.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(server.status)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.calls, server.status = [], 200
+        monkeypatch.setenv("SPLATLABEL_WEBHOOK", f"http://127.0.0.1:{server.server_port}/hooks/open-sesame")
+        threading.Thread(target=server.serve_forever, args=(0.05,)).start()
+        yield server
+        server.shutdown()
 
 
 @pytest.fixture(scope="session")

@@ -156,7 +156,9 @@ def check_agreement(draft: Draft) -> Check:
     figures = _figures(measured)
     if findings:
         findings.sort(key=lambda each: -each.odds)
-        return Check(NAME, False, findings[0].odds > HOLD_ODDS, "; ".join(each.sentence for each in findings), figures)
+        return Check(
+            NAME, False, bool(findings[0].odds > HOLD_ODDS), "; ".join(each.sentence for each in findings), figures
+        )
     judged = [camera for camera in sorted(mounts) if f"{camera}/rotation_deg" in figures]
     if not judged:
         return Check(

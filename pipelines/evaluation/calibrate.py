@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 from numpy import ndarray
@@ -13,7 +12,7 @@ from ...storage.digest import digest
 from ...storage.errors import BadInput
 from ...storage.output import Output
 from ...storage.records import CalibrationFile, Version
-from ...storage.sources import Sampling, Source, open_source
+from ...storage.sources import Source, reopen_source
 from ...storage.store import Store, split_address
 from ...storage.tables import frames_at
 from .closeups import closeups
@@ -49,9 +48,13 @@ def draw_frames(
     if to.stamp(SHEET):
         raise BadInput(f"{to.url(SHEET)}: exists already, and may hold verdicts; choose another folder")
 
-    @cache
-    def opened(address: str, cameras: tuple[str, ...]) -> Source:
-        return open_source(address, Sampling(frame_rate_hz=0, cameras=cameras))
+    sources: dict[str, Source] = {}
+
+    def opened(version: Version) -> Source:
+        key = digest(version.origin.address, version.settings["sampling"], version.settings.get("source"))
+        if key not in sources:
+            sources[key] = reopen_source(version.origin, version.settings, source)
+        return sources[key]
 
     denoiser, frames = _denoiser_of(versions), []
     # Pictures are numbered at random, so that an audit which stops early is still a random sample.
@@ -60,8 +63,7 @@ def draw_frames(
     for version, rows in zip(versions, sample, strict=True):
         if not len(rows):
             continue
-        cameras = tuple(version.settings["sampling"]["cameras"])
-        log = opened(source or version.origin.address, cameras).read(version.origin.log_id)
+        log = opened(version).read(version.origin.log_id)
         boxes, _ = published_boxes(output, version, log)
         uuids = sorted(
             {u for name in ("labels", "review") for u in output.table(version, name)["track_uuid"].to_pylist()}

@@ -1,47 +1,62 @@
-"""The only writer of labels: a filtered scene becomes a new version of its log, and then the current one."""
+"""The only writer of labels: a scene becomes a new version of its log and, past the checks, the current one."""
 
 import uuid
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable
 from importlib.metadata import version as installed_version
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from ...models.checks import Check
 from ...models.drive import DriveLog
-from ...models.scene import Detections, Scene
 from ...models.taxonomy import CLASSES
 from ...storage.digest import digest
-from ...storage.output import Output
-from ...storage.records import Counts, Inventory, Version
+from ...storage.errors import BadInput
+from ...storage.output import TABLES, Output
+from ...storage.records import Commit, Counts, Held, Inventory, Manifest, ModelIds, Version, now
+from ...storage.scene_cache import RawScene
 from ...storage.splats import scene_files
 from ...storage.tables import Coverage, frame_table, label_table
-from ..job import Job
+from ..job import Inputs, Job, version_key
+from ..preview import preview
+from ..task import Outcome
+from .check import check_drift, check_gaps, check_plausibility, check_schema, profile
+
+UNRECORDED_SETTINGS = {"compute", "discovery"}  # they have no say in the labels
 
 
-def coverage_of(job: Job, log: DriveLog, detections: Mapping[str, Detections]) -> Coverage:
-    sensors = {sweep.sensor for frame in log.frames for sweep in frame.sweeps}
-    sensors |= {image.sensor for frame in log.frames for image in frame.images if image.path in detections}
-    ours = CLASSES if detections else ()
-    theirs = [] if job.proposals is None else sorted(set(job.proposals.category.tolist()) - set(ours))
-    return Coverage([*ours, *theirs], job.recipe.settings.filter.covered_range_m, sensors, job.proposals is None)
+def _coverage(inputs: Inputs, log: DriveLog, cameras: list[str], range_m: float) -> Coverage:
+    sensors = {sweep.sensor for frame in log.frames for sweep in frame.sweeps} | set(cameras)
+    ours = CLASSES if cameras else ()
+    theirs = [] if inputs.proposals is None else sorted(set(inputs.proposals.category.tolist()) - set(ours))
+    return Coverage([*ours, *theirs], range_m, sensors, inputs.proposals is None)
 
 
-def commit(job: Job, files: Inventory, version_id: str) -> None:
-    keys = {"stamp_key": job.key(job.file_stamps), "content_key": job.key(files.sha256)}
-    Output(job.recipe.out).commit(job.log.log_id, job.origin, version_id, job.recipe.run_id, keys)
-
-
-def publish(job: Job, log: DriveLog, files: Inventory, scene: Scene, coverage: Coverage) -> Version:
-    """`log` is the one that the scene was made from, without the job's lost captures."""
-    recipe, boxes, splats = job.recipe, scene.boxes, scene.splats
-    version_id = digest(job.key(files.sha256), files.lost, scene)[:16]
-    namespace = uuid.UUID(job.scene_key(files.sha256))  # a new threshold or calibration keeps the track ids
+def publish(job: Job, inputs: Inputs, log: DriveLog, files: Inventory, raw: RawScene, models: ModelIds) -> Outcome:
+    """`log` is the one that `models` made the scene from, without the lost captures."""
+    recipe, settings, scene = job.recipe, job.recipe.settings, raw.scene
+    boxes, splats = scene.boxes, scene.splats
+    scene_key = inputs.scene_key(files.sha256, models, settings.detector.max_rate_hz)
+    content_key = version_key(scene_key, recipe.calibration, settings.filter)
+    version_id = digest(content_key, files.lost, scene)[:16]
+    namespace = uuid.UUID(scene_key)  # a new threshold or calibration keeps the track ids
     track_uuids = {track: str(uuid.uuid5(namespace, str(track))) for track in np.unique(boxes.track).tolist()}
     keyed = boxes[np.array([frame.is_key for frame in log.frames])[boxes.frame]]
     is_accepted = keyed.score >= recipe.calibration.threshold
     parts = {"labels": keyed[is_accepted], "review": keyed[~is_accepted]}
     tables = {name: label_table(log, version_id, part, track_uuids) for name, part in parts.items()}
-    tables["frames"] = frame_table(job.log, version_id, files, coverage)
+    coverage = _coverage(inputs, log, raw.cameras, settings.filter.covered_range_m)
+    tables["frames"] = frame_table(inputs.log, version_id, files, coverage)
+    own_profile = profile(tables)
+    checks = [
+        check_schema(tables),
+        check_plausibility(tables),
+        check_gaps(inputs.log, files.lost, files.sha256),
+        raw.agreement,
+        check_drift(own_profile, job.earlier),
+    ]
     counts = Counts(
         frames=len(tables["frames"]),
         accepted=Counter(sorted(parts["labels"].category.tolist())),
@@ -53,14 +68,61 @@ def publish(job: Job, log: DriveLog, files: Inventory, scene: Scene, coverage: C
         log_id=log.log_id,
         version_id=version_id,
         splatlabel=installed_version("splatlabel"),
-        origin=job.origin,
-        settings=recipe.settings.model_dump(mode="json", exclude={"compute"}),
-        models=recipe.models,
+        origin=inputs.origin,
+        settings=settings.model_dump(mode="json", exclude=UNRECORDED_SETTINGS),
+        models=models,
         calibration=recipe.calibration,
         counts=counts,
-        user_inputs=job.user_inputs,
+        user_inputs=inputs.user_inputs,
         files=files,
+        checks=checks,
+        profile=own_profile,
+        scene_key=scene_key,
     )
-    Output(recipe.out).write_version(version, tables, scene_files(log, version_id, scene, track_uuids))
-    commit(job, files, version_id)
+    output, held = Output(job.out), _hold(job, checks, version_id, inputs.key(files.sha256))
+    picture = preview(log, keyed, is_accepted, with_depth=raw.agreement.holds_back)
+    written = output.write_version(version, tables, scene_files(log, version_id, scene, track_uuids), picture)
+    keys = {"stamp_key": job.stamp_key, "supplied_key": job.supplied_key, "content_key": content_key}
+    making = recipe.making.model_copy(update={"models": models})
+    manifest = output.commit(log.log_id, inputs.origin, version_id, recipe.run_id, keys | {"making": making}, held)
+    facts: dict[str, Any] = {"lost": files.lost, "checks": checks, "amounts": {"written_bytes": written}}
+    if manifest.held:
+        return Outcome(log.log_id, "held", manifest.held.cause, version_id, **facts)
+    if version_id in manifest.retracted:
+        return Outcome(log.log_id, "skipped", f"it gives version {version_id}, which was retracted", **facts)
+    return Outcome(log.log_id, "published", "", version_id, counts, outdated=models != recipe.models.ids, **facts)
+
+
+def _hold(job: Job, checks: Iterable[Check], version_id: str, inputs_key: str) -> Held | None:
+    failed = [check for check in checks if check.holds_back and check.name in job.recipe.settings.checks.hold]
+    if not failed:
+        return None
+    cause = "; ".join(f"{check.name}: {check.message}" for check in failed)
+    return Held(version_id=version_id, run_id=job.recipe.run_id, time=now(), cause=cause, inputs_key=inputs_key)
+
+
+def publish_refinement(
+    output: Output, base: Version, version_id: str, splats: Iterable[tuple[str, bytes]], run_id: str, **fields: Any
+) -> Version:
+    """A version with the boxes of `base` and other splats. `fields` join its version.json.
+
+    It becomes the current one only if `base` still is.
+    """
+    changes = {"version_id": version_id, "parent": base.parent or base.version_id, **fields}
+    version, tables = base.model_copy(update=changes), {}
+    for name in TABLES:
+        table = output.table(base, name)
+        column = pa.array([version_id] * len(table), pa.string())
+        tables[name] = table.set_column(table.column_names.index("version_id"), "version_id", column)
+    output.write_version(version, tables, splats, output.preview(base.log_id, base.version_id))
+
+    def change(manifest: Manifest | None) -> Manifest:
+        if not manifest or manifest.current not in (base.version_id, version_id):
+            raise BadInput(f"{base.log_id}: {base.version_id} is no longer its current version")
+        if version_id in manifest.retracted:
+            raise BadInput(f"{base.log_id}: this gives version {version_id}, which was retracted")
+        commit = Commit(version_id=version_id, run_id=run_id, time=now())
+        return manifest.model_copy(update={"labelled": manifest.latest}).moved_to(commit)
+
+    output.update(base.log_id, change)
     return version

@@ -12,8 +12,9 @@ import torch
 from ...models.denoiser import Denoiser
 from ...models.sim.teaching import Lesson, lesson
 from ...storage.digest import digest
-from ..job import Job, Outcome
+from ..job import Job
 from ..plan import Plan
+from ..task import Outcome
 from ..worker import Worker
 from .examples import examples_of
 
@@ -56,12 +57,12 @@ def simulate_examples(folder: Path, seeds: Sequence[int], drafter: Path | None, 
 def source_examples(folder: Path, plan: Plan, drafter: Path | None, encoder: str | None) -> Iterator[Path | Outcome]:
     """A file for each annotated log, or why there is none."""
     folder.mkdir(parents=True, exist_ok=True)
-    worker = Worker(plan.recipe)
+    worker, making = Worker(plan.recipe), plan.recipe.making.model_dump(exclude={"filter_settings"})
     for number, job in enumerate(plan.steps()):
         if not isinstance(job, Job):
             yield job
             continue
-        path = folder / f"{digest(job.scene_key(job.file_stamps), encoder)[:24]}.safetensors"
+        path = folder / f"{digest(job.log_id, job.stamp_key, job.supplied_key, making, encoder)[:24]}.safetensors"
         if not path.exists():
             log, detections, user_boxes = worker.evidence(job)
             truth = plan.source.truth(log)
@@ -72,7 +73,7 @@ def source_examples(folder: Path, plan: Plan, drafter: Path | None, encoder: str
                 image_encoder(encoder),
             )
             if examples is None:
-                yield Outcome(job.log.log_id, "skipped", "has no annotated object of the model's classes")
+                yield Outcome(job.log_id, "skipped", "has no annotated object of the model's classes")
                 continue
             examples.save(path)
         yield path

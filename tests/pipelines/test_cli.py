@@ -36,6 +36,7 @@ def test_a_dry_run_writes_nothing(call, tmp_path):
     status, text = call("--dry-run")
     assert (status, (tmp_path / "out").exists()) == (0, False)
     assert "sim-2: planned: 6 keyframes" in text
+    assert "Estimate: 2 of 2 logs need work" in text
 
 
 @pytest.mark.parametrize(

@@ -74,3 +74,17 @@ def assert_same_labels():
             assert row == other | near | {"version_id": row["version_id"]}
 
     return assert_same_labels
+
+
+@pytest.fixture(scope="session")
+def processes():
+    def processes(mark):
+        """The command lines of the living processes that have this in their environment, by process id."""
+        found = {}
+        for folder in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if mark.encode() in (folder / "environ").read_bytes():
+                    found[int(folder.name)] = (folder / "cmdline").read_text().replace("\0", " ")
+        return found
+
+    return processes

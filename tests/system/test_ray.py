@@ -1,12 +1,19 @@
+import os
+import signal
 import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import ray
 from splatlabel.pipelines.actors import Pool, PoolShape, pool_shape
 from splatlabel.pipelines.cluster import ray_session
-from splatlabel.pipelines.job import Outcome
 from splatlabel.pipelines.plan import Plan, Request
+from splatlabel.pipelines.run import run
 from splatlabel.pipelines.settings import ComputeSettings, load_settings
+from splatlabel.pipelines.task import Outcome, Progress, Task
 from splatlabel.storage.errors import BadInput
 
 GIB = 1 << 30
@@ -38,23 +45,113 @@ def cluster():
         yield ray.get_runtime_context().gcs_address
 
 
-def test_a_killed_actor_is_replaced_and_a_log_that_kills_two_fails_alone(
-    cluster, archive, labelled, rows, assert_same_labels, eventually, tmp_path
-):
-    settings = load_settings(overrides={"denoiser": {"mode": "off"}, "compute": {"workers": 1}})
-    plan = Plan(Request(str(archive), str(tmp_path), settings, detections=str(archive.detections)))
-    pool, outcomes = Pool(plan.recipe, 2), []
-    for event in pool.run(plan.steps()):
-        if isinstance(event, Outcome):
-            outcomes.append(event)
-        elif event.stage == "ingest":
-            ((actor, _, attempt),) = pool.busy.values()
-            if event.log_id == "sim-1" or attempt == 1:
-                ray.kill(actor)
-    assert [outcome.status for outcome in outcomes] == ["failed", "published"]
-    assert "its worker died 2 times" in outcomes[0].detail
-    assert_same_labels(rows(tmp_path), [row for row in rows(labelled) if row["log_id"] == "sim-2"])
+@pytest.fixture
+def nap(tmp_path):
+    """A task whose outcome tells its process, and when it began to read, began to compute and ended."""
+
+    class Nap(Task):
+        out = str(tmp_path)
+
+        def __init__(self, log_id, seconds=0.0, then=None):
+            self.log_id, self.seconds, self.then = log_id, seconds, then
+
+        def run(self, host, scratch):
+            times = {"pid": os.getpid(), "read": time.time()}
+            yield Progress(self.log_id, "compute")
+            times["computed"] = time.time()
+            time.sleep(self.seconds)
+            if self.then:
+                self.then()
+            yield Outcome(self.log_id, "published", amounts=times | {"ended": time.time()})
+
+    return Nap
+
+
+def outcomes_of(tasks, gives_way=True, **compute):
+    events = Pool(ComputeSettings(workers=1, **compute), len(tasks), gives_way).run(iter(tasks))
+    return {event.log_id: event for event in events if isinstance(event, Outcome)}
+
+
+def test_an_actor_stays_warm_and_reads_one_log_while_it_computes_another(cluster, nap):
+    outcomes = outcomes_of([nap("a", 3), nap("b")])
+    first, second = outcomes["a"].amounts, outcomes["b"].amounts
+    assert first["pid"] == second["pid"]
+    assert second["read"] < first["ended"] <= second["computed"]
+
+
+def test_a_log_that_always_exhausts_memory_fails_alone(cluster, nap, eventually):
+    killed = nap("killed", 1, lambda: os.kill(os.getpid(), signal.SIGKILL))  # as the kernel does
+    outcomes = outcomes_of([killed, nap("beside"), nap("refused", then=lambda: bytearray(1 << 60))])
+    assert {name: outcome.status for name, outcome in outcomes.items()} == {
+        "killed": "failed",
+        "beside": "published",
+        "refused": "failed",
+    }
+    assert "its worker died 3 times" in outcomes["killed"].detail
+    assert "out of memory" in outcomes["refused"].detail
     eventually(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 30)
+
+
+def test_a_backfill_gives_way_to_a_nightly_run_on_a_full_cluster(cluster, nap, eventually):
+    whole = {"ray_address": cluster, "cpus_per_worker": int(ray.cluster_resources()["CPU"]), "give_way_minutes": 0.001}
+    with ThreadPoolExecutor() as pool:
+        backfill = pool.submit(outcomes_of, [nap(name, 1.5) for name in "abc"], **whole)
+        eventually(lambda: not ray.available_resources().get("CPU"))
+        nightly = outcomes_of([nap(name, 0.5) for name in "xy"], False, **whole)
+    assert nightly["x"].amounts["pid"] == nightly["y"].amounts["pid"]
+    assert nightly["y"].amounts["ended"] < backfill.result()["c"].amounts["read"]
+
+
+def test_a_killed_actor_and_a_lost_node_change_nothing(
+    cluster, archive, labelled, rows, server, processes, assert_same_labels, tmp_path
+):
+    cpus = int(ray.cluster_resources()["CPU"]) + 1  # so that only the added nodes fit a worker
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+
+    def node(name):
+        command = [
+            Path(sys.executable).with_name("ray"),
+            "start",
+            "--block",
+            f"--address={cluster}",
+            f"--num-cpus={cpus}",
+        ]
+        command += ["--node-ip-address=127.0.0.1", f"--object-store-memory={80 << 20}", "--disable-usage-stats"]
+        command += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
+        variables = {"HOME": str(tmp_path), "NODE": f"{tmp_path}/{name}", "SPT_NOENV": "1"}
+        return server(command, tmp_path / f"{name}.log", env=os.environ | variables)
+
+    def kill(name, what):
+        victims = [pid for pid, command in processes(f"{tmp_path}/{name}").items() if what in command]
+        assert victims
+        for pid in victims:
+            os.kill(pid, signal.SIGKILL)
+
+    compute = {"ray_address": cluster, "workers": 1, "cpus_per_worker": cpus}
+    settings = load_settings(overrides={"denoiser": {"mode": "off"}, "compute": compute})
+    events = run(Plan(Request(str(archive), str(tmp_path / "out"), settings, detections=str(archive.detections))))
+    with node("first"):
+        for what in ("ray::Actor", ""):
+            next(event for event in events if getattr(event, "stage", "") == "propose")
+            kill("first", what)
+    with node("second"):
+        assert [event.status for event in events if isinstance(event, Outcome)] == ["published"] * 2
+    assert_same_labels(rows(tmp_path / "out"), rows(labelled))
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
+def test_no_ray_process_outlives_the_driver(splatlabel, archive, eventually, processes, tmp_path, stop):
+    mark = str(tmp_path / "driver")
+    command = [splatlabel, "label", archive.root, "--out", tmp_path / "out", "--detections", archive.detections]
+    with subprocess.Popen(command, env=os.environ | {"DRIVER": mark, "SPT_NOENV": "1"}) as driver:
+        eventually(lambda: any("ray::Actor" in command for command in processes(mark).values()))
+        driver.send_signal(stop)
+    try:
+        eventually(lambda: not processes(mark), 30)
+    finally:
+        for pid, command in processes(mark).items():
+            print(command)
+            os.kill(pid, signal.SIGKILL)
 
 
 def test_a_cluster_is_joined_by_address(cluster, splatlabel, archive, labelled, rows, assert_same_labels, tmp_path):
