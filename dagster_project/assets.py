@@ -1,24 +1,23 @@
 """The stages as assets. One run takes a range of logs through them on one pool of Ray actors."""
 
 from collections.abc import Iterator
-from typing import Any
+from contextlib import suppress
+from functools import lru_cache
 
-from dagster import (
-    AssetExecutionContext,
-    AssetMaterialization,
-    AssetSpec,
-    BackfillPolicy,
-    Failure,
-    MaterializeResult,
-    multi_asset,
-)
+from dagster import AssetExecutionContext, AssetKey, AssetSpec, BackfillPolicy, MaterializeResult, multi_asset
 
-from ..pipelines.console import outcome_lines
-from ..pipelines.job import LastStage, Outcome
 from ..pipelines.plan import Plan
+from ..pipelines.recipe import LastStage
 from ..pipelines.run import run
-from .partitions import logs
-from .resources import Labeler
+from ..pipelines.status import describe
+from ..pipelines.task import Outcome
+from ..storage.errors import BadInput
+from ..storage.ledger import Ledger, Report
+from ..storage.output import Output
+from .checks import SPECS, report_checks
+from .partitions import LOGS_PER_RUN, logs
+from .reporting import NIGHTLY_TAG, POOL, Metadata, label_metadata, report_outcomes
+from .resources import Labeler, plain_failures
 
 # Each asset with the stage that makes it, the asset that it is made from, and its description.
 ASSETS: dict[str, tuple[LastStage, list[str], str]] = {
@@ -29,17 +28,14 @@ ASSETS: dict[str, tuple[LastStage, list[str], str]] = {
 }
 
 
-def metadata_of(outcome: Outcome, asset: str) -> dict[str, Any]:
-    metadata: dict[str, Any] = {"status": outcome.status}
+def _metadata(output: Output, report: Report, outcome: Outcome, asset: str) -> Metadata:
     if asset == "drive_log":
-        metadata["lost_files"] = len(outcome.lost)
-    if outcome.counts and asset == "labels":
-        accepted, review = outcome.counts.accepted, outcome.counts.review
-        metadata |= {"dagster/row_count": sum(accepted.values()), "accepted": accepted, "review": review}
-        metadata |= {"version_id": outcome.version_id, "frames": outcome.counts.frames, "seconds": outcome.seconds}
-    if outcome.counts and asset == "splats":
-        metadata |= {"version_id": outcome.version_id, "gaussians": outcome.counts.gaussians}
-    return metadata
+        return {"lost_files": len(outcome.lost)} if outcome.seconds else {}
+    if asset == "detections" or outcome.status not in ("published", "unchanged", "held") or not report.version:
+        return {}
+    if asset == "splats":
+        return {"version_id": report.version.version_id, "gaussians": report.version.counts.gaussians}
+    return label_metadata(output, describe(output, report))
 
 
 @multi_asset(
@@ -47,25 +43,37 @@ def metadata_of(outcome: Outcome, asset: str) -> dict[str, Any]:
         AssetSpec(name, deps=deps, description=description, partitions_def=logs, skippable=True, kinds={"ray"})
         for name, (_, deps, description) in ASSETS.items()
     ],
+    check_specs=SPECS,
     group_name="splatlabel",
     can_subset=True,
-    backfill_policy=BackfillPolicy.single_run(),
+    backfill_policy=BackfillPolicy.multi_run(LOGS_PER_RUN),
+    pool=POOL,
 )
 def labeling(context: AssetExecutionContext, labeler: Labeler) -> Iterator[MaterializeResult[None]]:
-    """Each log is reported by events of its own. A returned result would stand for all logs of the run, or none."""
-    selected = [name for name in ASSETS if context.selected_asset_keys & {AssetSpec(name).key}]
-    failed = []
-    for event in run(Plan(labeler.request(context.partition_keys, ASSETS[selected[-1]][0]))):
-        if not isinstance(event, Outcome):
-            continue
-        report = context.log.error if event.status == "failed" else context.log.info
-        report("\n".join([*outcome_lines(event), event.trace]).strip())
-        if event.status == "failed":
-            failed.append(event)
-        elif event.status != "skipped":
-            for name in selected:
-                context.log_event(AssetMaterialization(name, partition=event.log_id, metadata=metadata_of(event, name)))
+    """A run that an operator launched is a backfill: it also redoes the logs that other models labelled."""
+    selected = [name for name in ASSETS if AssetKey(name) in context.selected_asset_keys]
+
+    @lru_cache(1)
+    def report(log_id: str) -> Report:
+        with suppress(BadInput, OSError):
+            return Ledger(output).report(log_id)
+        return Report(log_id=log_id)
+
+    def metadata_of(outcome: Outcome) -> dict[str, Metadata]:
+        return {asset: _metadata(output, report(outcome.log_id), outcome, asset) for asset in selected}
+
+    def show_checks(outcome: Outcome) -> None:
+        if outcome.status in ("published", "unchanged", "held") and (version := report(outcome.log_id).version):
+            report_checks(context, outcome.log_id, version.checks)
+
+    with plain_failures():
+        output = Output(labeler.request().out)
+        if selected:
+            mode = "nightly" if NIGHTLY_TAG in context.run.tags else "backfill"
+            options = {"until": ASSETS[selected[-1]][0], "mode": mode, "run_id": context.run.run_id}
+            plan = Plan(labeler.request(log_ids=context.partition_keys, **options))
+            report_outcomes(context, run(plan), metadata_of, show_checks)
+        else:
+            for log_id in context.partition_keys:
+                show_checks(Outcome(log_id, "unchanged"))
     yield from ()
-    if failed:
-        causes = {outcome.log_id: outcome.detail for outcome in failed}
-        raise Failure(f"{len(failed)} of {len(context.partition_keys)} logs failed", {"causes": causes})

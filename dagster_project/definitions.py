@@ -1,15 +1,18 @@
 """What Dagster loads: `dagster dev -m splatlabel.dagster_project.definitions`."""
 
-from dagster import Definitions, define_asset_job, in_process_executor
+from dagster import Definitions, in_process_executor
 
 from .assets import labeling
+from .jobs import label_logs, plan_logs
 from .resources import Labeler
-from .sensors import register_logs
+from .schedules import nightly
+from .sensors import launch_planned, register_logs, report_failures
 
 defs = Definitions(
     assets=[labeling],
-    jobs=[define_asset_job("label_logs", [labeling])],
-    sensors=[register_logs],
+    jobs=[label_logs, plan_logs],
+    schedules=[nightly],
+    sensors=[register_logs, launch_planned, report_failures],
     resources={"labeler": Labeler.from_environment()},
     executor=in_process_executor,  # the run's process only drives Ray
 )

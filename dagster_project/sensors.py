@@ -1,15 +1,93 @@
-"""Keeps the partitions in step with the source. It starts no runs."""
+"""Keep the partitions in step with the source, launch what was planned, and report failures."""
 
-from dagster import DefaultSensorStatus, SensorEvaluationContext, SensorResult, sensor
+from collections.abc import Iterator
+from typing import Any
 
-from .partitions import logs
-from .resources import Labeler
+from dagster import (
+    AssetKey,
+    AssetRecordsFilter,
+    DagsterEventType,
+    DagsterInstance,
+    DagsterRunStatus,
+    DefaultSensorStatus,
+    RunFailureSensorContext,
+    RunRequest,
+    RunStatusSensorContext,
+    SensorEvaluationContext,
+    SensorResult,
+    run_failure_sensor,
+    run_status_sensor,
+    sensor,
+)
+
+from ..pipelines.discovery import new_logs
+from ..pipelines.webhook import notify
+from ..storage.output import Output
+from .checks import CHECKED
+from .jobs import DUE, label_logs, plan_logs
+from .partitions import logs, range_tags
+from .reporting import NIGHTLY_TAG, PLAN_TAG
+from .resources import Labeler, plain_failures
+
+RUNNING = DefaultSensorStatus.RUNNING
+MAX_EVENTS = 1000  # of one log
 
 
-@sensor(minimum_interval_seconds=60, default_status=DefaultSensorStatus.RUNNING)
+def _purge(instance: DagsterInstance, log_id: str) -> None:
+    """Dagster deletes only whole runs. What they say of other logs, if it is the latest, is reported again."""
+
+    def records(asset: AssetKey, partition: str, limit: int) -> Any:
+        return instance.fetch_materializations(AssetRecordsFilter(asset, asset_partitions=[partition]), limit).records
+
+    observed = instance.fetch_observations(AssetRecordsFilter(CHECKED, asset_partitions=[log_id]), MAX_EVENTS).records
+    for run_id in {record.run_id for record in (*records(CHECKED, log_id, MAX_EVENTS), *observed)}:
+        entries = instance.all_logs(run_id, DagsterEventType.ASSET_MATERIALIZATION)
+        made = [each for entry in entries if (each := entry.asset_materialization) and each.partition != log_id]
+        made = [each for each in made if records(each.asset_key, str(each.partition), 1)[0].run_id == run_id]
+        instance.delete_run(run_id)
+        for materialization in made:
+            instance.report_runless_asset_event(materialization)
+
+
+@sensor(minimum_interval_seconds=60, default_status=RUNNING)
 def register_logs(context: SensorEvaluationContext, labeler: Labeler) -> SensorResult:
+    """Adds a partition for each log whose upload is over, and removes those of forgotten logs. It starts no runs."""
     known = set(logs.get_partition_keys(dynamic_partitions_store=context.instance))
-    new = [log_id for log_id in labeler.log_ids() if log_id not in known]
-    if not new:
-        return SensorResult(skip_reason="The source has no new logs")
-    return SensorResult(dynamic_partitions_requests=[logs.build_add_request(new)])
+    with plain_failures():
+        request = labeler.request()
+        forgotten = sorted(Output(request.out).forgotten() & known)
+        new, arriving = new_logs(request.source, request.out, request.settings, known)
+    for log_id in forgotten:
+        _purge(context.instance, log_id)
+    changes = [logs.build_add_request(new)] * bool(new) + [logs.build_delete_request(forgotten)] * bool(forgotten)
+    return SensorResult(None, f"{len(new)} new logs; {arriving} more are still being uploaded", None, changes)
+
+
+@run_status_sensor(
+    run_status=DagsterRunStatus.SUCCESS,
+    monitored_jobs=[plan_logs],
+    request_job=label_logs,
+    minimum_interval_seconds=5,
+    default_status=RUNNING,
+)
+def launch_planned(context: RunStatusSensorContext) -> Iterator[RunRequest]:
+    """Starts runs for the logs that a run of plan_logs chose."""
+    plan = context.dagster_run
+    (entry,) = context.instance.all_logs(plan.run_id, DagsterEventType.STEP_OUTPUT)
+    due: Any = entry.get_dagster_event().step_output_data.metadata.get(DUE)
+    tags = {PLAN_TAG: plan.run_id} | {
+        tag: plan.tags[tag] for tag in (NIGHTLY_TAG, "dagster/priority") if tag in plan.tags
+    }
+    keys = logs.get_partition_keys(dynamic_partitions_store=context.instance)
+    for number, batch in enumerate(range_tags(keys, set(due.value if due else ()))):
+        yield RunRequest(f"{plan.run_id}/{number}", tags=tags | batch)
+
+
+@run_failure_sensor(default_status=RUNNING)
+def report_failures(context: RunFailureSensorContext, labeler: Labeler) -> None:
+    """Calls SPLATLABEL_WEBHOOK, if it is set, for each run that fails."""
+    failures: list[Any] = [event.step_failure_data.user_failure_data for event in context.get_step_failure_events()]
+    failure = next(filter(None, failures), None)
+    causes = failure.metadata["causes"].value if failure and "causes" in failure.metadata else {}
+    problem = failure.description if failure else context.failure_event.message
+    notify(context.dagster_run.run_id, labeler.out, str(problem), causes)

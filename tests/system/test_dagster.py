@@ -4,16 +4,29 @@ import shutil
 import signal
 import urllib.request
 
-import boto3
 import pytest
-from botocore.config import Config
-from dagster import AssetKey, DagsterInstance, Definitions, build_sensor_context, materialize
+from dagster import (
+    AssetKey,
+    AssetRecordsFilter,
+    DagsterEventType,
+    DagsterInstance,
+    DagsterRunStatus,
+    Definitions,
+    RunsFilter,
+    build_sensor_context,
+    materialize,
+)
 from splatlabel.dagster_project.assets import labeling
 from splatlabel.dagster_project.definitions import defs
+from splatlabel.dagster_project.jobs import plan_logs
+from splatlabel.dagster_project.partitions import range_tags
 from splatlabel.dagster_project.resources import Labeler
 from splatlabel.dagster_project.sensors import register_logs
-from splatlabel.storage.store import open_store
+from splatlabel.storage.errors import BadInput
+from splatlabel.storage.output import Output
+from splatlabel.storage.removal import forget
 
+LABELS = AssetKey("labels")
 BOTH_LOGS = {"dagster/asset_partition_range_start": "sim-1", "dagster/asset_partition_range_end": "sim-2"}
 
 
@@ -24,21 +37,15 @@ def instance():
         yield instance
 
 
-@pytest.fixture
-def seaweed(server, eventually, free_port, tmp_path, monkeypatch):
-    """A bucket on a real S3 server."""
-    if not shutil.which("weed"):
-        pytest.skip("SeaweedFS's weed is not on PATH; .ci/run installs it")
-    parts = "master", "volume", "filer", "s3"
-    ports = {f"{part}.port{kind}": free_port() for part in parts for kind in ("", ".grpc")}
-    options = {"dir": tmp_path, "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "master.telemetry": "false", **ports}
-    options |= {"master.volumeSizeLimitMB": 64, "volume.max": 100, "s3": "true", "s3.port.iceberg": 0}
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{ports['s3.port']}")
-    client = boto3.session.Session().client("s3", config=Config(retries={"max_attempts": 0}))
-    with server(["weed", "server", *(f"-{name}={value}" for name, value in options.items())], tmp_path / "weed.log"):
-        eventually(lambda: client.create_bucket(Bucket="drives"))
-        eventually(lambda: client.put_object(Bucket="drives", Key="ready", Body=b"."))
-        yield "s3://drives"
+def inline_labeler(archive, folder):
+    (folder / "s.yaml").write_text("compute: {runner: inline}\ndenoiser: {mode: off}")
+    files = {"source": archive, "out": folder / "out", "config": folder / "s.yaml", "detections": archive.detections}
+    return Labeler(**{name: str(path) for name, path in files.items()})
+
+
+def last_metadata(fetch, log_id):
+    (record,) = fetch(AssetRecordsFilter(LABELS, asset_partitions=[log_id]), 1).records
+    return {name: each.value for name, each in record.asset_event.metadata.items()}
 
 
 def test_the_definitions_load():
@@ -55,9 +62,7 @@ def test_the_sensor_registers_only_new_logs(archive, instance, tmp_path):
 
 def test_each_log_of_a_run_succeeds_or_fails_alone(own_archive, instance, tmp_path):
     shutil.rmtree(own_archive.root / "samples/sim-1")
-    (tmp_path / "s.yaml").write_text("compute: {runner: inline}\ndenoiser: {mode: off}")
-    files = {"source": own_archive, "out": tmp_path / "out", "config": tmp_path / "s.yaml"}
-    labeler = Labeler(detections=str(own_archive.detections), **{name: str(path) for name, path in files.items()})
+    labeler = inline_labeler(own_archive, tmp_path)
     options = {"instance": instance, "resources": {"labeler": labeler}, "tags": BOTH_LOGS, "raise_on_error": False}
 
     assert not materialize([labeling], selection="drive_log", **options).success
@@ -67,42 +72,104 @@ def test_each_log_of_a_run_succeeds_or_fails_alone(own_archive, instance, tmp_pa
     result = materialize([labeling], **options)
     assert "sweeps are lost" in str(result.failure_data_for_node("labeling").user_failure_data.metadata["causes"])
     assert instance.get_materialized_partitions(AssetKey("splats")) == {"sim-2"}
-    event = instance.get_latest_materialization_event(AssetKey("labels"))
-    assert event.asset_materialization.metadata["frames"].value == 6
+    shown = last_metadata(instance.fetch_materializations, "sim-2")
+    assert (shown["frames"], shown["lineage"]["source"]) == (6, str(own_archive))
+    assert {"accepted", "accepted_share", "seconds", "preview", "checks"} <= set(shown)
+    assert "sweeps are lost" in last_metadata(instance.fetch_observations, "sim-1")["cause"]
+    assert Output(labeler.out).manifest("sim-2").history[0].run_id == result.run_id
 
 
-def test_s3_dagster_and_ray_give_the_labels_of_a_folder(
-    archive, seaweed, upload, instance, label, rows, assert_same_labels, tmp_path
+def test_a_held_log_fails_its_check_and_is_not_materialized(own_archive, instance, tmp_path):
+    own_archive.mistime("sim-2")
+    resources = {"labeler": inline_labeler(own_archive, tmp_path)}
+    result = materialize([labeling], instance=instance, resources=resources, tags=BOTH_LOGS, raise_on_error=False)
+    entries = instance.all_logs(result.run_id, DagsterEventType.ASSET_CHECK_EVALUATION)
+    failed = [each for entry in entries if not (each := entry.dagster_event.event_specific_data).passed]
+    assert ("sim-2", "camera_lidar", "ERROR") in [(e.partition, e.check_name, e.severity.value) for e in failed]
+    assert (result.success, instance.get_materialized_partitions(LABELS)) == (False, {"sim-1"})
+
+
+def test_a_forgotten_log_leaves_dagster_too(archive, instance, tmp_path):
+    resources = {"labeler": inline_labeler(archive, tmp_path)}
+    materialize([labeling], instance=instance, resources=resources, tags=BOTH_LOGS)
+    forget(Output(tmp_path / "out"), "sim-1")
+    (request,) = register_logs(build_sensor_context(instance=instance, resources=resources)).dynamic_partitions_requests
+    assert (type(request).__name__, request.partition_keys) == ("DeleteDynamicPartitionsRequest", ["sim-1"])
+    assert instance.get_materialized_partitions(LABELS) == {"sim-2"}
+    instance.delete_dynamic_partition("logs", "sim-1")
+    assert not register_logs(build_sensor_context(instance=instance, resources=resources)).dynamic_partitions_requests
+
+
+def test_a_backfill_is_a_dry_run_unless_told_otherwise(archive, instance, tmp_path):
+    resources = {"labeler": inline_labeler(archive, tmp_path)}
+    config = {"ops": {"choose_logs": {"config": {"prefix": "sim-2"}}}}
+    result = plan_logs.execute_in_process(config, instance=instance, resources=resources)
+    (metadata,) = [event.step_output_data.metadata for event in result.all_events if event.is_successful_output]
+    assert "1 of 1 logs need work" in metadata["estimate"].value
+    assert not (tmp_path / "out").exists()
+
+
+def test_runs_cover_just_the_wanted_partitions():
+    keys = [str(number) for number in range(40)]
+    assert [tuple(tags.values()) for tags in range_tags(keys, {"0", *keys[2:30]})] == [
+        ("0", "0"),
+        ("2", "26"),
+        ("27", "29"),
+    ]
+
+
+def test_a_password_in_the_environment_never_becomes_a_setting(monkeypatch):
+    monkeypatch.setenv("SPLATLABEL_SOURCE", "s3://id:hunter2@bucket")
+    with pytest.raises(BadInput, match=r"^s3://\.\.\.: an address must not hold credentials"):
+        Labeler.from_environment()
+
+
+def test_the_daemon_runs_a_night_and_a_backfill(
+    splatlabel, fleet, server, eventually, free_port, webhook, processes, tmp_path
 ):
-    source, out = upload(archive.root, f"{seaweed}/raw"), open_store(f"{seaweed}/out")
-    labeler = Labeler(source=source, out=out.address, detections=f"{source}/detections.json")
-    assert materialize([labeling], instance=instance, resources={"labeler": labeler}, tags=BOTH_LOGS).success
-    assert instance.get_materialized_partitions(AssetKey("labels")) == {"sim-1", "sim-2"}
+    """log-000 is corrupt. The night labels the other two; after that a backfill is cancelled, and one is not."""
+    source, port, home, out = fleet(3), free_port(), tmp_path / "home", tmp_path / "out"
+    for path in source.files("log-000", "LIDAR_TOP"):
+        path.write_bytes(b"rubbish")
+    settings = "denoiser: {mode: off}\ndiscovery: {quiet_minutes: 0}\n"
+    (tmp_path / "s.yaml").write_text(settings + "compute: {runner: inline}")
 
-    for key in (f"{table}/{name}" for table in ("labels", "review") for name in out.children(table)):
-        open_store(tmp_path / "fetched").write(key, out.read(key))
-    label(archive, tmp_path / "local", settings={"denoiser": {}})
-    assert_same_labels(rows(tmp_path / "fetched"), rows(tmp_path / "local"))
-    assert "scene.json" in out.children(f"splats/sim-1/{out.children('splats/sim-1')[0]}")
+    def ask(query):
+        body = json.dumps({"query": query}).encode()
+        request = urllib.request.Request(f"http://127.0.0.1:{port}/graphql", body, {"Content-Type": "application/json"})
+        with urllib.request.urlopen(request, timeout=60) as response:
+            return json.load(response)["data"]
 
-    again = label(
-        source, out.address, settings={"denoiser": {}, "filter": {"threshold": 0.3}}, detections=labeler.detections
-    )
-    assert [outcome.status for outcome in again.values()] == ["published"] * 2
+    def backfill():
+        what = '{assetSelection: [{path: ["labels"]}], partitionNames: ["log-001", "log-002"]}'
+        result = "{... on LaunchBackfillSuccess {backfillId}}"
+        answer = ask(f"mutation {{launchPartitionBackfill(backfillParams: {what}) {result}}}")
+        return RunsFilter(tags={"dagster/backfill": answer["launchPartitionBackfill"]["backfillId"]})
 
+    def ray_processes():
+        return [command for command in processes(str(home)).values() if "ray::" in command or "/ray/" in command]
 
-def test_the_ui_serves_the_sources_logs(splatlabel, archive, server, eventually, free_port, tmp_path):
-    port = free_port()
-    query = json.dumps({"query": '{assetNodeOrError(assetKey: {path: ["labels"]}) {... on AssetNode {partitionKeys}}}'})
-    request = urllib.request.Request(
-        f"http://127.0.0.1:{port}/graphql", query.encode(), {"Content-Type": "application/json"}
-    )
-
-    def partitions():
-        with urllib.request.urlopen(request, timeout=30) as response:
-            return json.load(response)["data"]["assetNodeOrError"]["partitionKeys"]
-
-    options = ["--out", tmp_path / "out", "--detections", archive.detections, "--port", str(port)]
-    environment = os.environ | {"XDG_STATE_HOME": str(tmp_path)}
-    with server([splatlabel, "ui", archive.root, *options], tmp_path / "ui.log", signal.SIGINT, env=environment):
-        assert eventually(partitions) == ["sim-1", "sim-2"]
+    options = ["--out", out, "--detections", source.detections, "--config", tmp_path / "s.yaml", "--port", str(port)]
+    environment = os.environ | {"DAGSTER_HOME": str(home), "SPLATLABEL_NIGHTLY": "* * * * *", "SPT_NOENV": "1"}
+    with server([splatlabel, "ui", source.root, *options], tmp_path / "ui.log", signal.SIGINT, env=environment):
+        (call,) = eventually(lambda: webhook.calls, 300)
+        assert "sweeps are lost" in call["logs"]["log-000"]
+        fields = "{... on AssetNode {partitionStats {numMaterialized numFailed}}}"
+        stats = ask(f'{{assetNodeOrError(assetKey: {{path: ["labels"]}}) {fields}}}')
+        assert stats["assetNodeOrError"]["partitionStats"] == {"numMaterialized": 2, "numFailed": 1}
+        with DagsterInstance.from_config(str(home)) as instance:
+            assert instance.get_run_by_id(call["run_id"]).tags["dagster/priority"] == "10"
+            (tmp_path / "s.yaml").write_text(settings.replace("off", "joint"))
+            runs = backfill()
+            eventually(lambda: any("ray::Actor" in command for command in ray_processes()))
+            (run,) = instance.get_runs(runs)
+            ask(f'mutation {{terminateRun(runId: "{run.run_id}") {{__typename}}}}')
+            eventually(lambda: not ray_processes(), 30)
+            eventually(lambda: instance.get_runs(runs)[0].status == DagsterRunStatus.CANCELED)
+            (tmp_path / "s.yaml").write_text(settings + "compute: {runner: inline}\nfilter: {threshold: 0.3}")
+            runs = backfill()
+            eventually(lambda: instance.get_runs(runs)[0].is_success)
+    assert [version.calibration.threshold for version in Output(out).current()] == [0.3, 0.3]
+    assert len(webhook.calls) == 1
+    files = [tmp_path / "ui.log", *(path for path in (*home.rglob("*"), *out.rglob("*")) if path.is_file())]
+    assert [path for path in files if b"open-sesame" in path.read_bytes()] == []
