@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..storage.errors import BadInput, redacted
+from .reaper import reaping
 from .scratch import scratch_folder
 
 OBJECT_STORE_BYTES = 256 << 20  # only tables of poses pass through it; sensor data does not
@@ -44,7 +45,7 @@ def ray_session(address: str | None = None) -> Iterator[None]:
         yield
         return
     switches = NO_REPORTS | ({} if address else LOOPBACK_ONLY | LOCAL_TOKEN)
-    with environment(switches), scratch_folder() as home:
+    with environment(switches), scratch_folder() as home, reaping() as marks:
         import ray
 
         on_terminate = signal.getsignal(signal.SIGTERM)
@@ -55,7 +56,8 @@ def ray_session(address: str | None = None) -> Iterator[None]:
                 except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
                     raise BadInput(redacted(f"{address}: could not join a Ray cluster: {error}")) from None
             else:
-                _start_local(home)
+                with environment(marks):
+                    _start_local(home)
             if threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, on_terminate)  # Ray's own handler aborts without clearing up
             yield

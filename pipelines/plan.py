@@ -137,7 +137,7 @@ class Plan:
             self._standings[name] = standing
         return self._standings[name]
 
-    def _stamp_key(self, name: str) -> str:
+    def stamp_key(self, name: str) -> str:
         return digest(self.source.address, self._entries[name][1].stamp)
 
     @cached_property
@@ -167,7 +167,7 @@ class Plan:
         """None if the log's files may have changed."""
         standing = self._standing(name)
         if not standing.making or (standing.stamp_key, standing.supplied_key) != (
-            self._stamp_key(name),
+            self.stamp_key(name),
             self.supplied_key,
         ):
             return None
@@ -194,7 +194,7 @@ class Plan:
         return None
 
     def _try_key(self, name: str) -> str:
-        return digest(self._stamp_key(name), self.supplied_key)
+        return digest(self.stamp_key(name), self.supplied_key)
 
     def _job(self, name: str) -> Job | Outcome:
         log_id = self._entries[name][0]
@@ -208,7 +208,7 @@ class Plan:
             self.output.claim(name, content.origin)
         earlier = [r.version.profile for other, r in self._recent.items() if other != name and r.version]
         earlier = [profile for profile in earlier[-RECENT_LOGS:] if profile]
-        return Job(self.recipe, name, self.recipe.out, content, self._stamp_key(name), self.supplied_key, earlier)
+        return Job(self.recipe, name, self.recipe.out, content, self.stamp_key(name), self.supplied_key, earlier)
 
     def _estimate(self, job: Job) -> Outcome:
         need, standing, size = (

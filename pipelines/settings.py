@@ -1,11 +1,12 @@
 """Settings: defaults, then a preset, then a YAML file, then the command line."""
 
 import difflib
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from ..models.taxonomy import LABEL_RANGE_M
 from ..storage.errors import BadInput
@@ -84,7 +85,9 @@ class ComputeSettings(Section):
 
 
 class Settings(Section):
-    source_name: str = Field(default="", description="Put in front of every log id, as `NAME/ID`")
+    source_name: Annotated[str, AfterValidator(lambda name: unicodedata.normalize("NFC", name))] = Field(
+        default="", description="Put in front of every log id, as `NAME/ID`"
+    )
     source: SourceSettings = SourceSettings()
     sampling: Sampling = Sampling()
     ingest: IngestSettings = IngestSettings()

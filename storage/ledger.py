@@ -84,7 +84,7 @@ def report_key(log_id: str) -> str:
     return f"status/{file_name(log_id)}.json"
 
 
-def _seal(log_id: str, stamp: Callable[[str], Stamp | None]) -> str:
+def seal_of(log_id: str, stamp: Callable[[str], Stamp | None]) -> str:
     stamps = map(stamp, (manifest_key(log_id), *mirror_keys(log_id)))
     return digest(repr([each and (each.size, each.tag) for each in stamps]))[:16]
 
@@ -124,7 +124,7 @@ class Ledger:
     def report(self, log_id: str, stamps: Mapping[str, Stamp] | None = None) -> Report:
         """Up to date, without writing anything."""
         report = self.stored(log_id)
-        if report.standing.seal == _seal(log_id, self.store.stamp if stamps is None else stamps.get):
+        if report.standing.seal == seal_of(log_id, self.store.stamp if stamps is None else stamps.get):
             return report
         return self._rebuilt(report, self.output.manifest(log_id), "")
 
@@ -134,11 +134,11 @@ class Ledger:
 
     def record(self, log_id: str, run: Run | None = None, **changes: Any) -> Report:
         """Mend the log's tables, and write its report anew with these changes to its standing."""
-        old, seal = self.stored(log_id), _seal(log_id, self.store.stamp)
+        old, seal = self.stored(log_id), seal_of(log_id, self.store.stamp)
         if seal == old.standing.seal and not changes:
             return old
         manifest = self.output.mirror(log_id)
-        while seal != (seal := _seal(log_id, self.store.stamp)):
+        while seal != (seal := seal_of(log_id, self.store.stamp)):
             manifest = self.output.mirror(log_id)
         changed = old.model_copy(update={"run": run or old.run, "standing": old.standing.model_copy(update=changes)})
         report = self._rebuilt(changed, manifest, seal)
@@ -182,7 +182,7 @@ class Ledger:
             with suppress(BadInput):  # an id that cannot be stored fails when its turn comes
                 if log_id not in indexed and manifest_key(log_id) not in stamps:
                     found[log_id] = Standing()
-                elif log_id in indexed and indexed[log_id][1].seal == _seal(log_id, stamps.get):
+                elif log_id in indexed and indexed[log_id][1].seal == seal_of(log_id, stamps.get):
                     found[log_id] = indexed[log_id][1]
         return found
 

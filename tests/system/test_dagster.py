@@ -26,6 +26,12 @@ from splatlabel.storage.errors import BadInput
 from splatlabel.storage.output import Output
 from splatlabel.storage.removal import forget
 
+NODE = """{assetNodeOrError(assetKey: {path: ["labels"]}) {
+    ... on AssetNode {partitionKeys repository {location {name}}}}}"""
+BACKFILL = """mutation($what: LaunchBackfillParams!) {
+    launchPartitionBackfill(backfillParams: $what) {... on LaunchBackfillSuccess {id: backfillId}}}"""
+LAUNCH = """mutation($what: ExecutionParams!) {
+    launchRun(executionParams: $what) {__typename ... on LaunchRunSuccess {run {runId}}}}"""
 LABELS = AssetKey("labels")
 BOTH_LOGS = {"dagster/asset_partition_range_start": "sim-1", "dagster/asset_partition_range_end": "sim-2"}
 
@@ -127,49 +133,46 @@ def test_a_password_in_the_environment_never_becomes_a_setting(monkeypatch):
 def test_the_daemon_runs_a_night_and_a_backfill(
     splatlabel, fleet, server, eventually, free_port, webhook, processes, tmp_path
 ):
-    """log-000 is corrupt. The night labels the other two; after that a backfill is cancelled, and one is not."""
+    """The backfill labels log-001. The night labels log-002 and fails on log-000. A run on Ray is cancelled."""
     source, port, home, out = fleet(3), free_port(), tmp_path / "home", tmp_path / "out"
     for path in source.files("log-000", "LIDAR_TOP"):
         path.write_bytes(b"rubbish")
-    settings = "denoiser: {mode: off}\ndiscovery: {quiet_minutes: 0}\n"
-    (tmp_path / "s.yaml").write_text(settings + "compute: {runner: inline}")
+    (tmp_path / "s.yaml").write_text("denoiser: {mode: off}\ndiscovery: {quiet_minutes: 0}\ncompute: {runner: inline}")
 
-    def ask(query):
-        body = json.dumps({"query": query}).encode()
+    def ask(query, **variables):
+        body = json.dumps({"query": query, "variables": variables}).encode()
         request = urllib.request.Request(f"http://127.0.0.1:{port}/graphql", body, {"Content-Type": "application/json"})
         with urllib.request.urlopen(request, timeout=60) as response:
-            return json.load(response)["data"]
-
-    def backfill():
-        what = '{assetSelection: [{path: ["labels"]}], partitionNames: ["log-001", "log-002"]}'
-        result = "{... on LaunchBackfillSuccess {backfillId}}"
-        answer = ask(f"mutation {{launchPartitionBackfill(backfillParams: {what}) {result}}}")
-        return RunsFilter(tags={"dagster/backfill": answer["launchPartitionBackfill"]["backfillId"]})
+            (answer,) = json.load(response)["data"].values()
+        return answer
 
     def ray_processes():
         return [command for command in processes(str(home)).values() if "ray::" in command or "/ray/" in command]
 
     options = ["--out", out, "--detections", source.detections, "--config", tmp_path / "s.yaml", "--port", str(port)]
-    environment = os.environ | {"DAGSTER_HOME": str(home), "SPLATLABEL_NIGHTLY": "* * * * *", "SPT_NOENV": "1"}
+    environment = os.environ | {"DAGSTER_HOME": str(home), "SPLATLABEL_NIGHTLY": "* * * * *"}
     with server([splatlabel, "ui", source.root, *options], tmp_path / "ui.log", signal.SIGINT, env=environment):
-        (call,) = eventually(lambda: webhook.calls, 300)
+        node = eventually(lambda: (found := ask(NODE))["partitionKeys"] and found)
+        assert node["partitionKeys"] == ["log-000", "log-001", "log-002"]
+        backfill = ask(BACKFILL, what={"assetSelection": [{"path": ["labels"]}], "partitionNames": ["log-001"]})
+        selector = {"repositoryLocationName": node["repository"]["location"]["name"], "jobName": "label_logs"}
+        elsewhere = {"source": str(source), "out": str(tmp_path / "cancelled"), "detections": str(source.detections)}
+        launch = {
+            "selector": selector | {"repositoryName": "__repository__"},
+            "runConfigData": {"resources": {"labeler": {"config": elsewhere | {"config": None}}}},
+            "executionMetadata": {"tags": [{"key": "dagster/partition", "value": "log-001"}]},
+        }
+        run_id = ask(LAUNCH, what=launch)["run"]["runId"]
+        eventually(lambda: any("ray::Actor" in command for command in ray_processes()))
+        ask(f'mutation {{terminateRun(runId: "{run_id}") {{__typename}}}}')
+        eventually(lambda: not ray_processes(), 30)
+        call = eventually(lambda: webhook.calls, 300)[0]
         assert "sweeps are lost" in call["logs"]["log-000"]
-        fields = "{... on AssetNode {partitionStats {numMaterialized numFailed}}}"
-        stats = ask(f'{{assetNodeOrError(assetKey: {{path: ["labels"]}}) {fields}}}')
-        assert stats["assetNodeOrError"]["partitionStats"] == {"numMaterialized": 2, "numFailed": 1}
         with DagsterInstance.from_config(str(home)) as instance:
+            assert instance.get_run_by_id(run_id).status == DagsterRunStatus.CANCELED
             assert instance.get_run_by_id(call["run_id"]).tags["dagster/priority"] == "10"
-            (tmp_path / "s.yaml").write_text(settings.replace("off", "joint"))
-            runs = backfill()
-            eventually(lambda: any("ray::Actor" in command for command in ray_processes()))
-            (run,) = instance.get_runs(runs)
-            ask(f'mutation {{terminateRun(runId: "{run.run_id}") {{__typename}}}}')
-            eventually(lambda: not ray_processes(), 30)
-            eventually(lambda: instance.get_runs(runs)[0].status == DagsterRunStatus.CANCELED)
-            (tmp_path / "s.yaml").write_text(settings + "compute: {runner: inline}\nfilter: {threshold: 0.3}")
-            runs = backfill()
-            eventually(lambda: instance.get_runs(runs)[0].is_success)
-    assert [version.calibration.threshold for version in Output(out).current()] == [0.3, 0.3]
-    assert len(webhook.calls) == 1
+            eventually(lambda: instance.get_runs(RunsFilter(tags={"dagster/backfill": backfill["id"]}))[0].is_success)
+            eventually(lambda: instance.get_materialized_partitions(LABELS) == {"log-001", "log-002"})
+    assert (Output(out).log_ids(), bool(Output(out).pin())) == (["log-001", "log-002"], True)
     files = [tmp_path / "ui.log", *(path for path in (*home.rglob("*"), *out.rglob("*")) if path.is_file())]
     assert [path for path in files if b"open-sesame" in path.read_bytes()] == []

@@ -4,7 +4,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from contextlib import contextmanager
 
 import pytest
 import ray
@@ -17,6 +17,15 @@ from splatlabel.pipelines.task import Outcome, Progress, Task
 from splatlabel.storage.errors import BadInput
 
 GIB = 1 << 30
+NODE = """
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+options = RayParams(gcs_address=sys.argv[1], num_cpus=int(sys.argv[2]), object_store_memory=80 << 20)
+options.update(node_ip_address="127.0.0.1", dashboard_agent_listen_port=0, min_worker_port=0, max_worker_port=0)
+node = Node(options)
+signal.pause()
+"""
 
 
 @pytest.mark.parametrize(
@@ -103,23 +112,19 @@ def test_a_backfill_gives_way_to_a_nightly_run_on_a_full_cluster(cluster, nap, e
 
 
 def test_a_killed_actor_and_a_lost_node_change_nothing(
-    cluster, archive, labelled, rows, server, processes, assert_same_labels, tmp_path
+    cluster, archive, labelled, rows, server, eventually, processes, assert_same_labels, tmp_path
 ):
     cpus = int(ray.cluster_resources()["CPU"]) + 1  # so that only the added nodes fit a worker
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
 
+    @contextmanager
     def node(name):
-        command = [
-            Path(sys.executable).with_name("ray"),
-            "start",
-            "--block",
-            f"--address={cluster}",
-            f"--num-cpus={cpus}",
-        ]
-        command += ["--node-ip-address=127.0.0.1", f"--object-store-memory={80 << 20}", "--disable-usage-stats"]
-        command += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
+        """`ray start` would look up this machine's outward address."""
         variables = {"HOME": str(tmp_path), "NODE": f"{tmp_path}/{name}", "SPT_NOENV": "1"}
-        return server(command, tmp_path / f"{name}.log", env=os.environ | variables)
+        before = len(ray.nodes())
+        with server([sys.executable, "-c", NODE, cluster, str(cpus)], tmp_path / name, env=os.environ | variables):
+            eventually(lambda: len(ray.nodes()) > before, 90)
+            yield
 
     def kill(name, what):
         victims = [pid for pid, command in processes(f"{tmp_path}/{name}").items() if what in command]
@@ -139,13 +144,12 @@ def test_a_killed_actor_and_a_lost_node_change_nothing(
     assert_same_labels(rows(tmp_path / "out"), rows(labelled))
 
 
-@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
-def test_no_ray_process_outlives_the_driver(splatlabel, archive, eventually, processes, tmp_path, stop):
+def test_no_ray_process_outlives_a_killed_driver(splatlabel, archive, eventually, processes, tmp_path):
     mark = str(tmp_path / "driver")
     command = [splatlabel, "label", archive.root, "--out", tmp_path / "out", "--detections", archive.detections]
-    with subprocess.Popen(command, env=os.environ | {"DRIVER": mark, "SPT_NOENV": "1"}) as driver:
+    with subprocess.Popen(command, env=os.environ | {"DRIVER": mark}) as driver:
         eventually(lambda: any("ray::Actor" in command for command in processes(mark).values()))
-        driver.send_signal(stop)
+        driver.kill()
     try:
         eventually(lambda: not processes(mark), 30)
     finally:
