@@ -1,0 +1,3 @@
+# splatlabel's settings for every run: see docs/settings.md.
+compute:
+  runner: ray
