@@ -20,6 +20,7 @@ x-pipeline: &pipeline
   AWS_SECRET_ACCESS_KEY: ${S3_PIPELINE_SECRET:?run ./make-secrets}
 
 x-ray: &ray
+  RAY_CLIENT_RECONNECT_GRACE_PERIOD: "10"  # seconds for which a killed run keeps its actors
   RAY_AUTH_MODE: token
   RAY_AUTH_TOKEN: ${RAY_TOKEN:?run ./make-secrets}
 

@@ -11,6 +11,7 @@ configMapGenerator:
   - name: splatlabel-environment
     literals:
       - AWS_DEFAULT_REGION=us-east-1
+      - RAY_CLIENT_RECONNECT_GRACE_PERIOD=10  # seconds for which a killed run keeps its actors
       - SPLATLABEL_SOURCE=s3://drives
       - SPLATLABEL_OUT=s3://labels
       - SPLATLABEL_CONFIG=/etc/splatlabel/settings.yaml

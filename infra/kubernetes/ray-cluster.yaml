@@ -29,6 +29,8 @@ spec:
           - name: ray-head
             image: splatlabel
             securityContext: *unprivileged
+            envFrom:
+              - configMapRef: {name: splatlabel-environment}
             ports:
               - {name: gcs-server, containerPort: 6379}
               - {name: dashboard, containerPort: 8265}

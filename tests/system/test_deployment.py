@@ -33,6 +33,13 @@ LAUNCH = """mutation { launchRun(executionParams: {
     selector: {repositoryLocationName: "splatlabel", repositoryName: "__repository__", jobName: "label_logs"},
     executionMetadata: {tags: [{key: "dagster/partition", value: "sim-1"}]}
 }) { ... on LaunchRunSuccess {run {runId}} ... on Error {message} } }"""
+# `ray start` joins no head under LOOPBACK_ONLY, and without it takes the machine's outward address for the node's.
+RAY_ON_LOOPBACK = """
+from ray._private import ray_constants, services
+from ray.scripts.scripts import main
+ray_constants.ENABLE_RAY_CLUSTER, services.get_node_ip_address = True, lambda *_: "127.0.0.1"
+main()
+"""
 LEAVE_A_RUN = """
 from dagster import DagsterInstance, DagsterRun, DagsterRunStatus
 DagsterInstance.get().add_run(DagsterRun("orphan", status=DagsterRunStatus.STARTED))
@@ -42,12 +49,19 @@ DagsterInstance.get().add_run(DagsterRun("orphan", status=DagsterRunStatus.START
 class Stack:
     def __init__(self, root, exits, server, eventually, free_port):
         self.root, self.exits, self.server, self.eventually, self.free_port = root, exits, server, eventually, free_port
-        self.ports, self.sessions = {port: free_port() for port in PORTS}, []
-        subprocess.run([INFRA / "compose/make-secrets", root / ".env"], check=True)
-        self.secrets = dict(line.split("=") for line in (root / ".env").read_text().split())
+        self.ports, self.processes = {port: free_port() for port in PORTS}, {}
+        subprocess.run([INFRA / "compose/make-secrets", root / "secrets"], check=True)
+        self.secrets = dict(line.split("=") for line in (root / "secrets").read_text().split())
         self.secrets["SPLATLABEL_WEBHOOK"] = "http://127.0.0.1:9/hooks/key-of-the-webhook"
         files = (f"--file={INFRA}/compose/{name}.yaml" for name in ("compose", "compose.gpu"))
-        command = ["docker-compose", *files, f"--env-file={root}/.env", "--profile=operator", "config", "--format=json"]
+        command = [
+            "docker-compose",
+            *files,
+            f"--env-file={root}/secrets",
+            "--profile=operator",
+            "config",
+            "--format=json",
+        ]
         variables = self.secrets | {"PATH": os.environ["PATH"], "SPLATLABEL_DETECTIONS": "s3://drives/detections.json"}
         self.compose = json.loads(subprocess.check_output(command, env=variables))
         (root / "identities.json").write_text(self.compose["configs"]["identities"]["content"])
@@ -88,15 +102,23 @@ class Stack:
         log = self.root / f"logs/{service}.log"
         options |= {"env": self.environment(service), "cwd": self.root}
         process = self.exits.enter_context(self.server(command, log, **options))
-        self.sessions.append(process.pid)
+        self.processes[service] = process
         if port:
             address = "127.0.0.1", self.ports[port]
-            self.eventually(lambda: process.poll() is not None or not socket.create_connection(address).close())
-            assert process.poll() is None, log.read_text()
+            self.wait_for(lambda: not socket.create_connection(address).close())
+
+    def wait_for(self, attempt, seconds=180):
+        """Fails at once, with its log, if a service has ended."""
+
+        def ended():
+            return [service for service, process in self.processes.items() if process.poll() is not None]
+
+        self.eventually(lambda: ended() or attempt(), seconds)
+        assert not ended(), (self.root / f"logs/{ended()[0]}.log").read_text()[-5000:]
 
     def assert_healthy(self, service):
         test = [self.here(word) for word in self.compose["services"][service]["healthcheck"]["test"][1:]]
-        self.eventually(lambda: self.run(service, *test, check=False, PGPORT=str(self.ports["5432"])).returncode == 0)
+        self.wait_for(lambda: self.run(service, *test, check=False, PGPORT=str(self.ports["5432"])).returncode == 0)
 
     def s3(self, who):
         secret = self.secrets.get(f"S3_{who.upper()}_SECRET")
@@ -112,9 +134,10 @@ class Stack:
 
     def listening(self):
         """The addresses on which the services and their children listen."""
+        sessions = {process.pid for process in self.processes.values()}
         for line in subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines():
             with suppress(ProcessLookupError):
-                if any(os.getsid(int(pid)) in self.sessions for pid in re.findall(r"pid=(\d+)", line)):
+                if any(os.getsid(int(pid)) in sessions for pid in re.findall(r"pid=(\d+)", line)):
                     yield line.split()[3].rpartition(":")[0]
 
 
@@ -165,13 +188,14 @@ def deployed(stack, archive):
     stack.start("postgres", ["postgres", *data, *address, "-F"], "5432", stop=signal.SIGQUIT, **user)
     stack.assert_healthy("postgres")
 
-    def ray_node(service, *options, port=None):
+    def start_node(service, program, *options, port=None):
         agent = f"--dashboard-agent-listen-port={stack.free_port()}"
         workers = ["--min-worker-port=0", "--max-worker-port=0"]  # two nodes share this machine's ports
-        stack.start(service, [*stack.command(service), agent, *workers, *options], port, stop=signal.SIGTERM)
+        command = [*program, *stack.command(service)[1:], agent, *workers, *options]
+        stack.start(service, command, port, stop=signal.SIGTERM)
 
-    ray_node("ray-head", port="10001")
-    ray_node("ray-worker", "--num-cpus=2", "--num-gpus=0")
+    start_node("ray-head", ["ray"], port="10001")
+    start_node("ray-worker", ["python", "-c", RAY_ON_LOOPBACK], "--num-cpus=2", "--num-gpus=0")
     stack.run("code", "python", "-c", LEAVE_A_RUN)
     stack.start("code", stack.command("code"), "4000")
     stack.assert_healthy("ray-head")
@@ -182,14 +206,14 @@ def deployed(stack, archive):
 
 
 @pytest.fixture(scope="module")
-def finished_run(deployed, eventually):
+def finished_run(deployed):
     """The id of a run that went through the queue, for a log that the sensor registered."""
     partitions = '{assetNodeOrError(assetKey: {path: ["labels"]}) {... on AssetNode {partitionKeys}}}'
-    eventually(lambda: "sim-1" in deployed.graphql(partitions)["partitionKeys"])
+    deployed.wait_for(lambda: "sim-1" in deployed.graphql(partitions)["partitionKeys"])
     launched = deployed.graphql(LAUNCH)
     assert "run" in launched, launched
     query = f'{{runOrError(runId: "{launched["run"]["runId"]}") {{... on Run {{status endTime}}}}}}'
-    eventually(lambda: deployed.graphql(query)["endTime"], 400)
+    deployed.wait_for(lambda: deployed.graphql(query)["endTime"], 400)
     assert deployed.graphql(query)["status"] == "SUCCESS", (deployed.root / "logs/code.log").read_text()[-5000:]
     return launched["run"]["runId"]
 
@@ -211,7 +235,7 @@ def test_compose_does_not_start_without_its_secrets(stack):
     ("bucket", "key", "rights"),
     [
         ("drives", "probe", {"pipeline": "list get", "operator": "list get", "uploader": "list put"}),
-        ("labels", "labels/probe", {"pipeline": "list get put", "operator": ALL, "reader": "list get"}),
+        ("labels", "versions/probe", {"pipeline": "list get put", "operator": ALL, "reader": "list get"}),
         ("labels", "cache/probe", {"pipeline": "list get put", "operator": ALL, "reader": "list"}),
         ("labels", "work/probe", {"pipeline": ALL, "operator": ALL, "reader": "list"}),
     ],
