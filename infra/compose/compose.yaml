@@ -100,7 +100,10 @@ services:
       - --num-cpus=0
       - --include-dashboard=false
       - --object-store-memory=268435456
-    environment: *ray
+    environment:
+      <<: *ray
+      # Ray Client's server forks for each run, and gRPC's fork handlers kill some of those children.
+      GRPC_ENABLE_FORK_SUPPORT: "0"
     shm_size: 512m
     networks: [work]
     healthcheck:

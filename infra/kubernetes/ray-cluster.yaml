@@ -29,6 +29,9 @@ spec:
           - name: ray-head
             image: splatlabel
             securityContext: *unprivileged
+            env:
+              # Ray Client's server forks for each run, and gRPC's fork handlers kill some of those children.
+              - {name: GRPC_ENABLE_FORK_SUPPORT, value: "0"}
             envFrom:
               - configMapRef: {name: splatlabel-environment}
             ports:
