@@ -171,11 +171,11 @@ services:
     restart: "no"
     profiles: [operator]
     environment:
-      <<: [*s3, *dagster]
+      <<: [*s3, *ray]
       AWS_ACCESS_KEY_ID: operator
       AWS_SECRET_ACCESS_KEY: ${S3_OPERATOR_SECRET:?run ./make-secrets}
-    volumes: *dagster-volumes
-    networks: [dagster, work]
+    volumes: ["./settings.yaml:/infra/compose/settings.yaml:ro"]
+    networks: [work]
 
 configs:
   # Only admin has rights of its own. The others have those that the buckets' policies give them.

@@ -179,10 +179,6 @@ def stack(server, eventually, free_port):
 @pytest.fixture(scope="module")
 def deployed(stack, archive):
     """With every service, and the archive uploaded."""
-    for path in (path for path in archive.root.rglob("*") if path.is_file()):
-        stack.s3("uploader").put_object(
-            Bucket="drives", Key=str(path.relative_to(archive.root)), Body=path.read_bytes()
-        )
     data, user = stack.exits.enter_context(postgres_folder(stack))
     address = ["-h", "127.0.0.1", "-p", str(stack.ports["5432"]), "-k", ""]
     stack.start("postgres", ["postgres", *data, *address, "-F"], "5432", stop=signal.SIGQUIT, **user)
@@ -200,6 +196,9 @@ def deployed(stack, archive):
     stack.start("code", stack.command("code"), "4000")
     stack.assert_healthy("ray-head")
     stack.assert_healthy("code")
+    uploader = stack.s3("uploader")
+    for path in (path for path in archive.root.rglob("*") if path.is_file()):
+        uploader.put_object(Bucket="drives", Key=str(path.relative_to(archive.root)), Body=path.read_bytes())
     stack.start("daemon", stack.command("daemon"))
     stack.start("webserver", stack.command("webserver"), "3000")
     return stack
@@ -229,35 +228,6 @@ def test_only_the_ui_and_s3_are_published_and_only_on_loopback(stack):
 def test_compose_does_not_start_without_its_secrets(stack):
     command = ["docker-compose", f"--file={INFRA}/compose/compose.yaml", f"--env-file={os.devnull}", "config"]
     assert "make-secrets" in subprocess.run(command, capture_output=True, text=True).stderr
-
-
-@pytest.mark.parametrize(
-    ("bucket", "key", "rights"),
-    [
-        ("drives", "probe", {"pipeline": "list get", "operator": "list get", "uploader": "list put"}),
-        ("labels", "versions/probe", {"pipeline": "list get put", "operator": ALL, "reader": "list get"}),
-        ("labels", "cache/probe", {"pipeline": "list get put", "operator": ALL, "reader": "list"}),
-        ("labels", "work/probe", {"pipeline": ALL, "operator": ALL, "reader": "list"}),
-    ],
-)
-def test_the_policies_give_each_user_only_its_rights(stack, bucket, key, rights):
-    admin, place = stack.s3("admin"), {"Bucket": bucket, "Key": key}
-    for who in ("pipeline", "operator", "uploader", "reader", "nobody"):
-        s3, allowed = stack.s3(who), []
-        admin.put_object(**place, Body=b".")
-        calls = {
-            "list": (s3.list_objects_v2, {"Bucket": bucket, "Prefix": key}),
-            "get": (s3.get_object, place),
-            "put": (s3.put_object, place | {"Body": b"."}),
-            "delete": (s3.delete_object, place),
-            "unprotect": (s3.delete_bucket_policy, {"Bucket": bucket}),
-        }
-        for name, (call, arguments) in calls.items():
-            with suppress(ClientError):
-                call(**arguments)
-                allowed.append(name)
-        assert " ".join(allowed) == rights.get(who, ""), who
-    admin.delete_object(**place)
 
 
 def test_a_queued_run_publishes_the_labels_that_a_local_one_does(
@@ -304,6 +274,53 @@ def test_no_secret_reaches_a_log_the_database_or_the_output(deployed, finished_r
         texts[item["Key"]] = admin.get_object(Bucket="labels", Key=item["Key"])["Body"].read()
     secrets = {name: value.rpartition("/")[2].encode() for name, value in deployed.secrets.items()}
     assert [(name, where) for where, text in texts.items() for name in secrets if secrets[name] in text] == []
+
+
+@pytest.mark.parametrize(
+    ("bucket", "key", "rights"),
+    [
+        ("drives", "probe", {"pipeline": "list get", "operator": "list get", "uploader": "list put"}),
+        ("labels", "versions/probe", {"pipeline": "list get put", "operator": ALL, "reader": "list get"}),
+        ("labels", "cache/probe", {"pipeline": "list get put", "operator": ALL, "reader": "list"}),
+        ("labels", "work/probe", {"pipeline": ALL, "operator": ALL, "reader": "list"}),
+    ],
+)
+def test_the_policies_give_each_user_only_its_rights(stack, bucket, key, rights):
+    admin, place = stack.s3("admin"), {"Bucket": bucket, "Key": key}
+    for who in ("pipeline", "operator", "uploader", "reader", "nobody"):
+        s3, allowed = stack.s3(who), []
+        admin.put_object(**place, Body=b".")
+        calls = {
+            "list": (s3.list_objects_v2, {"Bucket": bucket, "Prefix": key}),
+            "get": (s3.get_object, place),
+            "put": (s3.put_object, place | {"Body": b"."}),
+            "delete": (s3.delete_object, place),
+            "unprotect": (s3.delete_bucket_policy, {"Bucket": bucket}),
+        }
+        for name, (call, arguments) in calls.items():
+            with suppress(ClientError):
+                call(**arguments)
+                allowed.append(name)
+        assert " ".join(allowed) == rights.get(who, ""), who
+    admin.delete_object(**place)
+
+
+def test_the_operator_has_the_rights_for_its_commands(deployed, finished_run):
+    def files():
+        listing = deployed.s3("admin").list_objects_v2(Bucket="labels")["Contents"]
+        return [item["Key"] for item in listing if "sim-1" in item["Key"]]
+
+    def operate(command, *options):
+        deployed.run("operator", "splatlabel", command, "s3://labels", *options)
+
+    operate("snapshot", "kept")
+    operate("retract", "--log", "sim-1")
+    assert "labels/sim-1.parquet" not in files()
+    operate("restore", "--snapshot", "kept")
+    assert "labels/sim-1.parquet" in files()
+    operate("collect", "--keep-days", "0")
+    operate("forget", "--log", "sim-1", "--yes")
+    assert files() == ["forgotten/sim-1.json"]
 
 
 def test_the_files_agree_with_each_other():
