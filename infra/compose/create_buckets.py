@@ -12,9 +12,11 @@ for file in sorted((Path(__file__).parents[1] / "policies").glob("*.json")):
     with suppress(s3.exceptions.BucketAlreadyOwnedByYou, s3.exceptions.BucketAlreadyExists):
         s3.create_bucket(Bucket=file.stem)
     policy = json.loads(file.read_text())
-    # SeaweedFS 4.18 reads principals only as a bare list, and takes a listing's prefix for part of its resource.
+    # SeaweedFS 4.18 reads principals only as a bare list. It takes a listing's prefix for part of the resource, and
+    # the bucket for the resource of a batch of deletions.
+    whole = [f"arn:aws:s3:::{file.stem}", f"arn:aws:s3:::{file.stem}/*"]
     for statement in policy["Statement"]:
         statement["Principal"] = statement["Principal"]["AWS"]
-        if statement["Action"] == ["s3:ListBucket"]:
-            statement["Resource"].append(f"arn:aws:s3:::{file.stem}/*")
+        if statement["Action"] in (["s3:ListBucket"], ["s3:DeleteObject"]) and statement["Resource"][0] in whole:
+            statement["Resource"] = whole
     s3.put_bucket_policy(Bucket=file.stem, Policy=json.dumps(policy))

@@ -295,6 +295,7 @@ def test_the_policies_give_each_user_only_its_rights(stack, bucket, key, rights)
             "get": (s3.get_object, place),
             "put": (s3.put_object, place | {"Body": b"."}),
             "delete": (s3.delete_object, place),
+            "drop": (s3.delete_bucket, {"Bucket": bucket}),
             "unprotect": (s3.delete_bucket_policy, {"Bucket": bucket}),
         }
         for name, (call, arguments) in calls.items():
