@@ -18,7 +18,7 @@ from .trajectory import Trajectory
 NAME = "camera_lidar"
 # Log odds of a fault against a sound rig. With ample evidence, the second is reached at 2.1 degrees or 160 ms.
 WARN_ODDS, HOLD_ODDS = 4.0, 6.0
-WARN_SIGMAS, HOLD_SIGMAS = 1.6, 2.0
+LEAST_SIGMAS = 2.0  # with less, the search may have found a coincidence among noisy boxes
 HOLD_STAMP_S = 0.15
 ENOUGH_SCORE = 15.0  # of a camera's best fit: with less, a turn of 3 degrees would often pass
 # The share of plain boxes that lie on a cluster: by chance, and with a sound rig on a bad day. It is usually 0.5.
@@ -89,9 +89,7 @@ def _unmatched(camera: str, found: Misalignment) -> Finding:
 
 def _finding(camera: str, found: Misalignment, ego_from_camera: ndarray) -> Finding:
     fault, unmatched = found.fault, _unmatched(camera, found)
-    # Among noisy boxes, the search may find a coincidence.
-    most = np.inf if found.sigmas >= HOLD_SIGMAS else HOLD_ODDS if found.sigmas >= WARN_SIGMAS else WARN_ODDS
-    odds = min(found.odds, most)
+    odds = found.odds if found.sigmas >= LEAST_SIGMAS else min(found.odds, WARN_ODDS)
     if unmatched.odds > min(max(odds, WARN_ODDS), HOLD_ODDS):
         return unmatched
     if fault is found.mistimed:
@@ -135,7 +133,7 @@ def _figures(measured: Mapping[str, Misalignment]) -> dict[str, float]:
         if camera:
             fit = found.fault
             own = {"boxes": found.boxes, "fault_log_odds": found.odds}
-            if fit.score >= ENOUGH_SCORE and (found.odds <= WARN_ODDS or found.sigmas >= WARN_SIGMAS):
+            if fit.score >= ENOUGH_SCORE and (found.odds <= WARN_ODDS or found.sigmas >= LEAST_SIGMAS):
                 own |= {"rotation_deg": np.degrees(np.linalg.norm(fit.turn_rad)), "clock_ms": fit.ahead_s * 1e3}
             figures |= {f"{camera}/{name}": round(float(value), 2) for name, value in own.items()}
     return figures

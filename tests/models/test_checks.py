@@ -47,6 +47,10 @@ def test_a_sound_rig_passes_even_a_degree_and_50_ms_off(drive):
     assert checked(drive, mistimed(turned(drive.log, "CAM_1", [0.6, -0.8, 0]), CAMERAS, 0.05)).passed
 
 
+def test_small_sound_logs_pass(drives):
+    assert all(checked(drive, drive.log).passed for drive in drives)
+
+
 def test_noisy_boxes_are_not_taken_for_a_fault(drive):
     rng, log = np.random.default_rng(0), turned(drive.log, "CAM_1", [0, 1, 0])
     for _ in range(4):
