@@ -1,24 +1,43 @@
-"""Times the model stages on a simulated log of a given length, and prints the peak memory.
+"""Labels a simulated log of the usual length and one ten times as long, and compares their time and memory.
 
-python benchmarks/long_log.py FRAMES
+python benchmarks/long_log.py FOLDER [FRAMES]
 """
 
-import resource
+import os
+import subprocess
 import sys
-import time
+import uuid
+from multiprocessing import get_context
+from pathlib import Path
 
-import torch
-from splatlabel.models.compose import compose
-from splatlabel.models.denoiser import Denoiser
-from splatlabel.models.propose import propose
-from splatlabel.models.sim import simulate
+USUAL_FRAMES = 40  # a nuScenes scene's keyframes
+SPLATLABEL = Path(sys.executable).with_name("splatlabel")
+
+
+def save(frames: int, source: Path) -> None:
+    from splatlabel.models.sim import simulate
+    from splatlabel.pipelines.demo import save_drives
+
+    save_drives([simulate(1_000_002, frames, image_width=160, cameras=6)], source)
+
+
+def measure(folder: Path, frames: int) -> tuple[float, float]:
+    """CPU seconds and peak GB of the whole command. The simulator has a process of its own, and does not count."""
+    source = folder / f"source-{frames}"
+    if not source.exists():
+        simulator = get_context("spawn").Process(target=save, args=(frames, source))
+        simulator.start()
+        simulator.join()
+    options = "--out", folder / f"out-{uuid.uuid4().hex[:8]}", "--detections", source / "detections.json"
+    _, status, usage = os.wait4(subprocess.Popen([SPLATLABEL, "label", source, *options, "--runner", "inline"]).pid, 0)
+    assert status == 0
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6
+
 
 if __name__ == "__main__":
-    denoiser = Denoiser("joint", torch.device("cpu"))
-    for frames in (2, int(sys.argv[1])):  # the first run compiles
-        drive = simulate(1_000_002, frames, image_width=64, cameras=6)
-        detections, true_boxes = drive.detections, len(drive.truth)
-        started = time.process_time()
-        compose(denoiser(propose(drive.log, detections)))
-    peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    print(f"{frames} frames, {true_boxes} true boxes: {time.process_time() - started:.1f} s of CPU, {peak_gb:.2f} GB")
+    usual = int(sys.argv[2]) if sys.argv[2:] else USUAL_FRAMES
+    lengths = 2, 2, usual, 10 * usual  # the first run compiles, and the second shows the cost of starting
+    _, start, short, long = (measure(Path(sys.argv[1]), frames) for frames in lengths)
+    for frames, (seconds, peak_gb) in zip(lengths[1:], (start, short, long), strict=True):
+        print(f"{frames} frames: {seconds:.0f} s of CPU, {peak_gb:.2f} GB")
+    print(f"Ten times the length takes {long[0] / short[0]:.1f} times the time and {long[1] / short[1]:.2f} the memory")

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from dagster import AssetExecutionContext, AssetKey, AssetSpec, BackfillPolicy, MaterializeResult, multi_asset
 
-from ..pipelines.plan import Plan
+from ..pipelines.plan import Plan, Selection
 from ..pipelines.recipe import LastStage
 from ..pipelines.run import run
 from ..pipelines.status import describe
@@ -71,7 +71,9 @@ def labeling(context: AssetExecutionContext, labeler: Labeler) -> Iterator[Mater
         if selected:
             mode = "nightly" if NIGHTLY_TAG in context.run.tags else "backfill"
             options = {"until": ASSETS[selected[-1]][0], "mode": mode, "run_id": context.run.run_id}
-            plan = Plan(labeler.request(log_ids=context.partition_keys, **options))
+            plan = Plan(
+                labeler.request(log_ids=context.partition_keys, selection=Selection(may_be_gone=True), **options)
+            )
             report_outcomes(context, run(plan), metadata_of, show_checks)
         else:
             for log_id in context.partition_keys:

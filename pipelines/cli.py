@@ -118,6 +118,7 @@ def _compare(parser: ArgumentParser) -> None:
 def _pin(parser: ArgumentParser) -> None:
     _add_out(parser)
     _add_config(parser)
+    _add_denoiser(parser)
     parser.add_argument("--detections", metavar="COCO.json", help="if the nightly runs are given one")
 
 

@@ -72,9 +72,7 @@ def label(args: Namespace) -> int:
     overrides = {"denoiser": {"mode": args.denoiser}, "compute": {"ray_address": args.ray, "runner": args.runner}}
     settings = load_settings(args.config, args.preset, overrides)
     options = {name: getattr(args, name) for name in ("cache", "detections", "proposals", "dry_run", "mode")}
-    selection = Selection(
-        args.prefix, args.since, args.until, args.failed, uploaded=args.mode == "backfill" and not args.log
-    )
+    selection = Selection(args.prefix, args.since, args.until, args.failed)
     return _label(Request(args.source, args.out, settings, args.log, selection=selection, **options))
 
 

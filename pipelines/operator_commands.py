@@ -40,7 +40,8 @@ def pin(args: Namespace) -> int:
     from .recipe import resolve_models
     from .settings import load_settings
 
-    output, models = Output(args.out), resolve_models(load_settings(args.config), bool(args.detections)).ids
+    settings = load_settings(args.config, overrides={"denoiser": {"mode": args.denoiser}})
+    output, models = Output(args.out), resolve_models(settings, bool(args.detections)).ids
     output.prepare()
     if old := output.pin():
         print(f"Was: {old.models}")

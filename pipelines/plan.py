@@ -39,6 +39,7 @@ class Selection:
     until: date | None = None
     failed: bool = False  # only those whose last try failed
     uploaded: bool = False  # only those whose upload is over, as in every nightly run
+    may_be_gone: bool = False  # a named log that the source lacks is skipped, and no mistake
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Plan:
         self.source = open_source(request.source, settings.sampling, settings.source)
         self.output = Output(request.out)
         self.ledger = Ledger(self.output)
-        named = self._named()
+        named, gone = self._named()
         self.supplied_key = digest(stamps_of(request.detections), stamps_of(request.proposals))[:16]
         self.coco = CocoFile(request.detections, self.source.image_paths) if request.detections else None
         self.proposals = ProposalFile(request.proposals) if request.proposals else None
@@ -91,23 +92,26 @@ class Plan:
         entries = self.source.entries(named)
         self._entries = {published_id(settings, log_id): (log_id, entries[log_id]) for log_id in named}
         self._standings = self.ledger.standings(self._entries, write_index=not request.dry_run)
-        self.log_ids = [name for name in self._entries if self._is_selected(name)]  # as they are published
+        self.log_ids = [name for name in self._entries if self._is_selected(name)] + gone  # as they are published
         self._is_recorded: set[str] = set()
 
-    def _named(self) -> list[str]:
+    def _named(self) -> tuple[list[str], list[str]]:
+        """Those that the source has, under its own ids, and those that it has not."""
         known, settings, prefix = self.source.log_ids(), self.request.settings, self.request.selection.prefix
         if not known:
             raise BadInput(f"{self.source.address}: holds no logs")
         names = {log_id: log_id for log_id in known} | {published_id(settings, log_id): log_id for log_id in known}
         for log_id in self.request.log_ids:
-            if log_id not in names:
+            if log_id not in names and not self.request.selection.may_be_gone:
                 nearest = get_close_matches(log_id, known, 1, 0)[0]
                 raise BadInput(f"{self.source.address}: has no log {log_id}; the nearest is {nearest}")
-        chosen = list(dict.fromkeys(names[log_id] for log_id in self.request.log_ids)) or known
+        gone = [log_id for log_id in self.request.log_ids if log_id not in names]
+        named = dict.fromkeys(names[log_id] for log_id in self.request.log_ids if log_id in names)
+        chosen = list(named) if self.request.log_ids else known
         chosen = [each for each in chosen if each.startswith(prefix) or published_id(settings, each).startswith(prefix)]
-        if not chosen:
+        if prefix and not chosen:
             raise BadInput(f"{self.source.address}: no log's id starts with {prefix}; the first is {known[0]}")
-        return chosen
+        return chosen, gone
 
     def _is_selected(self, name: str) -> bool:
         selection, start = self.request.selection, self._entries[name][1].start
@@ -177,6 +181,8 @@ class Plan:
         """The outcome of a log that listings alone show to need no work."""
         if name in self._forgotten:
             return Outcome(name, "skipped", "it was forgotten on request")
+        if name not in self._entries:
+            return Outcome(name, "skipped", "the source no longer has it")
         standing, is_nightly = self._standing(name), self.request.mode == "nightly"
         if self.request.until == "publish" and self._need(name) == "nothing":
             outcome = kept_outcome(name, standing, self.recipe)
@@ -184,7 +190,7 @@ class Plan:
                 self._is_recorded.add(name)
             return outcome
         entry = self._entries[name][1]
-        must_be_quiet = is_nightly or (self.request.selection.uploaded and not entry.whole)
+        must_be_quiet = is_nightly or (self.request.selection.uploaded and not entry.whole and not self._need(name))
         if must_be_quiet and (cause := why_wait(entry, self.request.settings.discovery)):
             return Outcome(name, "skipped", cause)
         setback = standing.setback if is_nightly else None

@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from socket import gethostname
 from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
@@ -25,7 +26,7 @@ from ..storage.store import Store, open_store
 from ..storage.tables import frames_at
 from .host import Host
 from .job import Inputs, Job, kept_outcome
-from .recipe import Recipe, making_of
+from .recipe import Recipe, making_of, resolve_models
 from .settings import Settings
 from .stages.check import check_agreement
 from .stages.filter import check_scene, filter_scene
@@ -179,7 +180,15 @@ class Worker:
             settings.mode, self.host.device, Path(settings.weights).expanduser() if settings.weights else None
         )
 
+    def _check_install(self) -> None:
+        """A version must not name other models than made it."""
+        ours, wanted = resolve_models(self.recipe.settings, has_detections=True).ids, self.recipe.models.ids
+        if (ours.code, ours.denoiser) != (wanted.code, wanted.denoiser):
+            raise OSError(f"the worker on {gethostname()} has other code or weights than the run: install the same")
+
     def _infer(self, inputs: Inputs, log: DriveLog, detections: Mapping[str, Detections]) -> Stage[RawScene]:
+        if self.recipe.settings.compute.ray_address:
+            self.host.kept(self.recipe.models.ids.name, self._check_install)
         yield Progress(log.log_id, "propose")
         draft = propose(log, detections, _on_frames(inputs, log))
         yield Progress(log.log_id, "check")

@@ -129,8 +129,19 @@ class Ledger:
         return self._rebuilt(report, self.output.manifest(log_id), "")
 
     def reports(self, log_ids: Collection[str]) -> list[Report]:
+        """A log whose manifest or version is damaged shows as failed."""
         stamps = self._stamps() if len(log_ids) > FEW_LOGS else None
-        return self.each(lambda log_id: self.report(log_id, stamps), log_ids)
+
+        def report(log_id: str) -> Report:
+            try:
+                return self.report(log_id, stamps)
+            except BadInput as error:
+                fault = Setback(
+                    status="failed", cause=str(error), run_id="", time="", stamp_key="", tries=0, lasting=True
+                )
+                return Report(log_id=log_id, standing=Standing(setback=fault))
+
+        return self.each(report, log_ids)
 
     def record(self, log_id: str, run: Run | None = None, **changes: Any) -> Report:
         """Mend the log's tables, and write its report anew with these changes to its standing."""

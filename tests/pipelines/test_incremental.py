@@ -8,6 +8,7 @@ import pytest
 from splatlabel.models.detector import Detector
 from splatlabel.pipelines import recipe, worker
 from splatlabel.pipelines.discovery import new_logs
+from splatlabel.pipelines.host import Host
 from splatlabel.pipelines.plan import Plan, Request, Selection
 from splatlabel.pipelines.settings import load_settings
 from splatlabel.storage import ledger
@@ -147,3 +148,15 @@ def test_planning_many_finished_logs_reads_only_the_index(fleet, label, rows, tm
     (tmp_path / "review/log-001.parquet").write_bytes(b"torn")
     assert statuses(label(source, tmp_path)) == ["unchanged"] * 3
     assert rows(tmp_path) == before
+
+
+def test_a_worker_with_other_code_than_its_run_labels_nothing(archive, upgrade, tmp_path):
+    settings = load_settings(overrides={"compute": {"ray_address": "head"}})
+    (job,) = Plan(Request(str(archive), str(tmp_path), settings, ["sim-1"], detections=str(archive.detections))).steps()
+    upgrade()
+    assert "other code or weights" in list(Host().do(job))[-1].detail
+
+
+def test_a_log_that_left_the_source_can_be_skipped(archive, own_output, label):
+    outcomes = label(archive, own_output, "deleted", "sim-1", selection=Selection(may_be_gone=True))
+    assert statuses(outcomes) == ["unchanged", "skipped"]

@@ -52,6 +52,8 @@ def test_status_shows_each_log(own_archive, own_output, label, cli, rows):
     assert f"{good['current']} by {good['run_id'][:8]}: current" in cli("status", own_output, "--log", "sim-1")[1]
     assert "the nearest is sim-1" in cli("status", own_output, "--log", "sim1")[1]
     assert cli("status", own_archive.root)[0] == 2
+    (own_output / "manifests/sim-1.json").write_text("{")
+    assert json.loads(cli("status", own_output, "--json")[1])["states"] == {"failed": 2}
 
 
 def test_a_wrong_clock_holds_a_log_back_until_it_is_released(own_archive, own_output, label, cli, shown, monkeypatch):
