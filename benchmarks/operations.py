@@ -10,6 +10,7 @@ python benchmarks/operations.py ui FOLDER LOGS       after `plan`: how long Dags
 import json
 import os
 import random
+import resource
 import shutil
 import signal
 import subprocess
@@ -22,6 +23,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import pyarrow.dataset
 from splatlabel.pipelines.demo import save_fleet
@@ -29,7 +31,7 @@ from splatlabel.pipelines.discovery import new_logs
 from splatlabel.pipelines.plan import Plan, Request
 from splatlabel.pipelines.settings import load_settings
 from splatlabel.pipelines.status import status
-from splatlabel.storage.ledger import Report, report_key, seal_of
+from splatlabel.storage.ledger import Ledger, Report, report_key, seal_of
 from splatlabel.storage.output import TABLES, Output, manifest_key, mirror_keys
 from splatlabel.storage.store import open_store
 
@@ -173,6 +175,25 @@ def disk(folder: Path) -> None:
     print(f"Same bytes as a clean run: {tables(out) == tables(folder / 'clean')}")
 
 
+def _stand_ins(request: Request, names: list[str], done: int, manifest: bytes, model: Report) -> None:
+    source, ledger = open_store(request.source), Ledger(Output(request.out))
+    ledger.each(lambda name: source.write(name, b"\x89MCAP0\r\n"), names)
+    keys = (key for name in names[:done] for key in (manifest_key(name), *mirror_keys(name)))
+    ledger.each(lambda key: ledger.store.write(key, manifest if key.endswith(".json") else b""), keys)
+    first, stamps = Plan(request), ledger.store.walk()
+
+    def report(name: str) -> None:
+        keys = {
+            "seal": seal_of(name, stamps.get),
+            "stamp_key": first.stamp_key(name),
+            "supplied_key": first.supplied_key,
+        }
+        standing = model.standing.model_copy(update=keys)
+        ledger.store.write(report_key(name), model.model_copy(update={"log_id": name, "standing": standing}).encode())
+
+    ledger.each(report, names[:done])
+
+
 def plan(folder: str, count: int) -> None:
     """The logs are stand-ins for recordings. Each has the manifest and the report of a real log, and empty tables."""
     root, local = open_store(folder), Path(os.environ.get("TMPDIR", "/tmp")) / f"splatlabel-model-{os.getpid()}"
@@ -185,23 +206,15 @@ def plan(folder: str, count: int) -> None:
         subprocess.run(label(local / "source", local / "out", "--runner", "inline"), check=True, capture_output=True)
         manifest, report = ((local / "out" / key("log-000")).read_bytes() for key in (manifest_key, report_key))
         shutil.rmtree(local)
-        for name in names:
-            source.write(name, b"\x89MCAP0\r\n")
-        first, model = Plan(request), Report.decode("", report)
-        for name in names[:count]:
-            for key in (manifest_key(name), *mirror_keys(name)):
-                out.store.write(key, manifest if key.endswith(".json") else b"")
-        stamps = out.store.walk()
-        for name in names[:count]:
-            keys = {"seal": seal_of(name, stamps.get), "stamp_key": first.stamp_key(name)}
-            standing = model.standing.model_copy(update=keys | {"supplied_key": first.supplied_key})
-            out.store.write(report_key(name), model.model_copy(update={"log_id": name, "standing": standing}).encode())
+        with patch("os.fsync", lambda _: None):
+            _stand_ins(request, names, count, manifest, Report.decode("", report))
     out.store.delete(["index.json"])
     with timed("Discovery"):
         assert len(new_logs(source.address, out.store.address, settings, set(names[:count]))[0]) == 10
     for index in ("without", "with"):
         with timed(f"Planning, {index} the index"):
             assert len(Plan(request).due()) == 10
+    print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB")
     with timed("Status"):
         assert status(out)["states"] == {"published": count}
 

@@ -21,9 +21,13 @@ from ..pipelines.status import verdict
 from .partitions import logs
 
 CHECKED = AssetKey("labels")
+NOTE = "A log that fails with the severity ERROR is held back before it is published; the others go on."
 
 with warnings.catch_warnings(action="ignore", category=PreviewWarning):  # checks for each partition are new
-    SPECS = [AssetCheckSpec(name, asset=CHECKED, description=text, partitions_def=logs) for name, text in NAMES.items()]
+    SPECS = [
+        AssetCheckSpec(name, asset=CHECKED, description=f"{text}. {NOTE}", partitions_def=logs)
+        for name, text in NAMES.items()
+    ]
 
 
 def report_checks(context: AssetExecutionContext, log_id: str, checks: list[Check]) -> None:

@@ -15,4 +15,6 @@ def range_tags(keys: Sequence[str], wanted: Collection[str]) -> Iterator[dict[st
     for neighbours in (list(group) for is_wanted, group in groupby(keys, wanted.__contains__) if is_wanted):
         for start in range(0, len(neighbours), LOGS_PER_RUN):
             batch = neighbours[start : start + LOGS_PER_RUN]
-            yield {"dagster/asset_partition_range_start": batch[0], "dagster/asset_partition_range_end": batch[-1]}
+            first, last = batch[0], batch[-1]
+            tags = {"dagster/asset_partition_range_start": first, "dagster/asset_partition_range_end": last}
+            yield {"logs": first if first == last else f"{first} to {last}"} | tags

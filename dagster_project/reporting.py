@@ -42,11 +42,11 @@ def label_metadata(output: Output, facts: Mapping[str, Any]) -> Metadata:
         return {}
     accepted, review = version["accepted"], version["review"]
     metadata: Metadata = {"version_id": version["version_id"], "frames": version["frames"], "tracks": version["tracks"]}
-    metadata |= {"dagster/row_count": sum(accepted.values()), "accepted": accepted, "review": review}
     if version["accepted_share"] is not None:
         metadata["accepted_share"] = round(version["accepted_share"], 3)
     if jpeg := output.preview(facts["log_id"], version["version_id"]):
         metadata["preview"] = _picture(jpeg)
+    metadata |= {"dagster/row_count": sum(accepted.values()), "accepted": accepted, "review": review}
     if checks := version["checks"]:
         metadata["checks"] = table([{"check": c["name"], "verdict": c["verdict"], "why": c["message"]} for c in checks])
     lineage = {name: value for name, value in version["lineage"].items() if value is not None}
@@ -73,7 +73,7 @@ def report_outcomes(
             for asset, metadata in metadata_of(outcome).items():
                 metadata = {"status": outcome.status} | ({"cause": outcome.detail} if outcome.detail else {}) | metadata
                 kind = AssetMaterialization if is_made else AssetObservation
-                context.log_event(kind(asset, partition=outcome.log_id, metadata=metadata))
+                context.log_event(kind(asset, outcome.detail or None, partition=outcome.log_id, metadata=metadata))
             afterwards(outcome)
     if any(outcome.status == "stopped" for outcome in outcomes):
         _cancel_siblings(context)

@@ -42,7 +42,8 @@ def _purge(instance: DagsterInstance, log_id: str) -> None:
     observed = instance.fetch_observations(AssetRecordsFilter(CHECKED, asset_partitions=[log_id]), MAX_EVENTS).records
     for run_id in {record.run_id for record in (*records(CHECKED, log_id, MAX_EVENTS), *observed)}:
         entries = instance.all_logs(run_id, DagsterEventType.ASSET_MATERIALIZATION)
-        made = [each for entry in entries if (each := entry.asset_materialization) and each.partition != log_id]
+        made = [each for entry in entries if (each := entry.asset_materialization) and each.partition]
+        made = list({(each.asset_key, each.partition): each for each in made if each.partition != log_id}.values())
         made = [each for each in made if records(each.asset_key, str(each.partition), 1)[0].run_id == run_id]
         instance.delete_run(run_id)
         for materialization in made:
@@ -75,7 +76,7 @@ def launch_planned(context: RunStatusSensorContext) -> Iterator[RunRequest]:
     plan = context.dagster_run
     (entry,) = context.instance.all_logs(plan.run_id, DagsterEventType.STEP_OUTPUT)
     due: Any = entry.get_dagster_event().step_output_data.metadata.get(DUE)
-    tags = {PLAN_TAG: plan.run_id} | {
+    tags = {PLAN_TAG: plan.run_id[:8]} | {
         tag: plan.tags[tag] for tag in (NIGHTLY_TAG, "dagster/priority") if tag in plan.tags
     }
     keys = logs.get_partition_keys(dynamic_partitions_store=context.instance)

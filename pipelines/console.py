@@ -14,7 +14,7 @@ from rich.table import Table
 
 from .task import Event, Outcome
 
-LOST_SHOWN = 3
+CAUSES_SHOWN = 3
 LOGS_NAMED = 20  # in the summary; a larger run also keeps quiet about the logs that were unchanged
 QUIET_REPORT_EVERY_S = 30  # where there is no terminal to draw bars in
 
@@ -55,7 +55,8 @@ def problem(outcomes: Sequence[Outcome]) -> str:
     bad = [outcome for outcome in outcomes if outcome.is_bad]
     counts = ", ".join(f"{count} {status}" for status, count in Counter(outcome.status for outcome in bad).items())
     worst = max(bad, key=lambda outcome: outcome.status == "stopped")
-    cause = worst.detail if worst.status == "stopped" else f"{worst.log_id}: {worst.detail}"
+    causes = [f"{each.log_id}: {each.detail}" for each in bad[:CAUSES_SHOWN]] + ["..."] * (len(bad) > CAUSES_SHOWN)
+    cause = worst.detail if worst.status == "stopped" else "; ".join(causes)
     return f"of {len(outcomes)} logs, {counts}; {cause}"
 
 
@@ -75,9 +76,9 @@ def outcome_lines(outcome: Outcome) -> list[str]:
     lines += [
         f"  warning: {c.name}: {c.message}" for c in outcome.checks if not c.passed and c.message not in outcome.detail
     ]
-    lines += [f"  lost {path}: {cause}" for path, cause in list(outcome.lost.items())[:LOST_SHOWN]]
-    if len(outcome.lost) > LOST_SHOWN:
-        lines.append(f"  and {len(outcome.lost) - LOST_SHOWN} more lost files, listed in the log's version.json")
+    lines += [f"  lost {path}: {cause}" for path, cause in list(outcome.lost.items())[:CAUSES_SHOWN]]
+    if len(outcome.lost) > CAUSES_SHOWN:
+        lines.append(f"  and {len(outcome.lost) - CAUSES_SHOWN} more lost files, listed in the log's version.json")
     return lines
 
 

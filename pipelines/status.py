@@ -41,7 +41,7 @@ def describe(output: Output, report: Report) -> dict[str, Any]:
     facts: dict[str, Any] = {
         "log_id": report.log_id,
         "state": standing.state,
-        "cause": standing.setback.cause if standing.setback else standing.held,
+        "cause": standing.cause,
         "run_id": last and last.run_id,
         "time": last and last.time,
         "current": standing.current,

@@ -60,6 +60,10 @@ class Standing(Part):
     setback: Setback | None = None
 
     @property
+    def cause(self) -> str:
+        return self.setback.cause if self.setback else self.held
+
+    @property
     def state(self) -> State:
         if self.setback:
             return self.setback.status
@@ -170,35 +174,39 @@ class Ledger:
         listings = self.each(self.store.walk, ("manifests", *TABLES))
         return {key: stamp for listing in listings for key, stamp in listing.items()}
 
-    def _report_stamps(self) -> dict[str, Stamp]:
+    def report_stamps(self) -> dict[str, Stamp]:
         listing = self.store.walk("status").items()
         return {unquote(key[len("status/") : -len(".json")]): stamp for key, stamp in listing if key.endswith(".json")}
 
-    def standings(self, log_ids: Collection[str], write_index: bool) -> dict[str, Standing]:
-        """Of those logs that are new here or have a report that still holds. The rest need `report` or `record`."""
-        if len(log_ids) <= FEW_LOGS:
-            return {}
-        stamps, tags = self._stamps(), {log_id: stamp.tag for log_id, stamp in self._report_stamps().items()}
-        indexed: dict[str, tuple[str, Standing]] = {}
+    def indexed(self, log_ids: Collection[str], write: bool) -> dict[str, Standing]:
+        """What the stored reports say, of those logs that have one."""
+        tags, indexed = {log_id: stamp.tag for log_id, stamp in self.report_stamps().items()}, {}
         with suppress(FileNotFoundError, BadInput):
             indexed = Index.decode(INDEX, self.store.read(INDEX)).logs
         indexed = {log_id: entry for log_id, entry in indexed.items() if entry[0] == tags.get(log_id)}
         unread = [log_id for log_id in log_ids if log_id in tags and log_id not in indexed]
         read = self.each(lambda log_id: (tags[log_id], self.stored(log_id).standing), unread)
         indexed.update(zip(unread, read, strict=True))
-        if write_index and len(unread) > FEW_LOGS:
+        if write and len(unread) > FEW_LOGS:
             self.store.write(INDEX, Index(logs=indexed).encode())
+        return {log_id: indexed[log_id][1] for log_id in log_ids if log_id in indexed}
+
+    def standings(self, log_ids: Collection[str], write_index: bool) -> dict[str, Standing]:
+        """Of those logs that are new here or have a report that still holds. The rest need `report` or `record`."""
+        if len(log_ids) <= FEW_LOGS:
+            return {}
+        stamps, indexed = self._stamps(), self.indexed(log_ids, write_index)
         found = {}
         for log_id in log_ids:
             with suppress(BadInput):  # an id that cannot be stored fails when its turn comes
                 if log_id not in indexed and manifest_key(log_id) not in stamps:
                     found[log_id] = Standing()
-                elif log_id in indexed and indexed[log_id][1].seal == seal_of(log_id, stamps.get):
-                    found[log_id] = indexed[log_id][1]
+                elif log_id in indexed and indexed[log_id].seal == seal_of(log_id, stamps.get):
+                    found[log_id] = indexed[log_id]
         return found
 
     def recent(self, count: int) -> list[Report]:
         """The last logs that were published, oldest first."""
-        stamps = self._report_stamps()
+        stamps = self.report_stamps()
         reports = self.each(self.stored, sorted(stamps, key=lambda log_id: stamps[log_id].changed_s)[-count:])
         return [report for report in reports if report.standing.state == "published"]

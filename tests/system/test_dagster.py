@@ -7,6 +7,7 @@ import urllib.request
 import pytest
 from dagster import (
     AssetKey,
+    AssetMaterialization,
     AssetRecordsFilter,
     DagsterEventType,
     DagsterInstance,
@@ -14,8 +15,10 @@ from dagster import (
     Definitions,
     RunsFilter,
     build_sensor_context,
+    instance_for_test,
     materialize,
 )
+from splatlabel.dagster_project import overview
 from splatlabel.dagster_project.assets import labeling
 from splatlabel.dagster_project.definitions import defs
 from splatlabel.dagster_project.jobs import plan_logs
@@ -38,7 +41,7 @@ BOTH_LOGS = {"dagster/asset_partition_range_start": "sim-1", "dagster/asset_part
 
 @pytest.fixture
 def instance():
-    with DagsterInstance.ephemeral(settings={"telemetry": {"enabled": False}}) as instance:
+    with instance_for_test({"telemetry": {"enabled": False}}) as instance:
         instance.add_dynamic_partitions("logs", ["sim-1", "sim-2"])
         yield instance
 
@@ -98,12 +101,27 @@ def test_a_held_log_fails_its_check_and_is_not_materialized(own_archive, instanc
 def test_a_forgotten_log_leaves_dagster_too(archive, instance, tmp_path):
     resources = {"labeler": inline_labeler(archive, tmp_path)}
     materialize([labeling], instance=instance, resources=resources, tags=BOTH_LOGS)
+    for asset, partition in (("overview", None), ("labels", "sim-1"), ("labels", "sim-2")):
+        instance.report_runless_asset_event(AssetMaterialization(asset, partition=partition))
     forget(Output(tmp_path / "out"), "sim-1")
     (request,) = register_logs(build_sensor_context(instance=instance, resources=resources)).dynamic_partitions_requests
     assert (type(request).__name__, request.partition_keys) == ("DeleteDynamicPartitionsRequest", ["sim-1"])
     assert instance.get_materialized_partitions(LABELS) == {"sim-2"}
     instance.delete_dynamic_partition("logs", "sim-1")
     assert not register_logs(build_sensor_context(instance=instance, resources=resources)).dynamic_partitions_requests
+
+
+def test_the_overview_shows_what_the_command_line_did(own_archive, own_output, label, instance, tmp_path, monkeypatch):
+    monkeypatch.setattr(overview, "SETTLED_AFTER_S", 0)
+    shutil.rmtree(own_archive.root / "samples/sim-1")
+    label(own_archive, own_output, "sim-1")
+    options = {"instance": instance, "resources": {"labeler": inline_labeler(own_archive, tmp_path)}}
+    result = overview.follow_output(build_sensor_context(**options))
+    published, summary = result.asset_events
+    assert (published.partition, "preview" in published.metadata) == ("sim-2", True)
+    assert (summary.metadata["published"].value, summary.metadata["failed"].value) == (1, 1)
+    assert "sweeps are lost" in summary.metadata["to look at"].records[0].data["why"]
+    assert not overview.follow_output(build_sensor_context(cursor=result.cursor, **options)).asset_events
 
 
 def test_a_backfill_is_a_dry_run_unless_told_otherwise(archive, instance, tmp_path):
@@ -117,7 +135,7 @@ def test_a_backfill_is_a_dry_run_unless_told_otherwise(archive, instance, tmp_pa
 
 def test_runs_cover_just_the_wanted_partitions():
     keys = [str(number) for number in range(40)]
-    assert [tuple(tags.values()) for tags in range_tags(keys, {"0", *keys[2:30]})] == [
+    assert [tuple(tags.values())[1:] for tags in range_tags(keys, {"0", *keys[2:30]})] == [
         ("0", "0"),
         ("2", "26"),
         ("27", "29"),
