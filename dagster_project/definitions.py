@@ -5,12 +5,13 @@ from dagster import Definitions, in_process_executor
 from .assets import labeling
 from .jobs import label_logs, plan_logs
 from .overview import follow_output, overview
+from .reconstruction import reconstruction
 from .resources import Labeler
 from .schedules import nightly
 from .sensors import launch_planned, register_logs, report_failures
 
 defs = Definitions(
-    assets=[overview, labeling],
+    assets=[overview, labeling, reconstruction],
     jobs=[label_logs, plan_logs],
     schedules=[nightly],
     sensors=[register_logs, launch_planned, report_failures, follow_output],

@@ -172,12 +172,54 @@ def _demo(parser: ArgumentParser) -> None:
     _add_denoiser(parser)
 
 
+def _reconstruct(parser: ArgumentParser) -> None:
+    _add_out(parser)
+    _add_logs(parser)
+    _add_config(parser)
+    parser.add_argument(
+        "--preset", choices=("default", "long"), default="default", help="long fits three times as long"
+    )
+    parser.add_argument("--source", type=_address, help="where the source is now, if it has moved")
+    _add_compute(parser)
+
+
+def _render(parser: ArgumentParser) -> None:
+    _add_out(parser)
+    parser.add_argument("--log", metavar="ID", help="may be left out if OUT has one log")
+    parser.add_argument("--to", type=_address, required=True, metavar="DIR", help="for NAME.png, or CAMERA.mp4")
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("--views", type=_address, metavar="VIEWS.json", help="the pictures to draw")
+    what.add_argument("--video", action="store_true", help="drive along the log's path")
+    video = parser.add_argument_group("with --video")
+    video.add_argument("--camera", help="default: the one that looks ahead")
+    for way in ("forward", "left", "up"):
+        video.add_argument(
+            f"--{way}", type=_number(float, -100, 100), default=0.0, metavar="M", help=f"move the camera {way}"
+        )
+    video.add_argument("--fps", type=_number(float, 1, 120), default=12.0, help="default: %(default)g")
+    video.add_argument("--width", type=_number(int, 32, 3840), default=800, metavar="PX", help="default: %(default)s")
+
+
 def _evaluate(parser: ArgumentParser) -> None:
     _add_out(parser)
     parser.add_argument("--truth", "--source", metavar="TABLES", help="annotated nuScenes tables; default: the source")
     _add_logs(parser)
     parser.add_argument("--to", metavar="DIR", help="for the report and plots; default: OUT/evaluation")
     parser.add_argument("--no-tracking", action="store_true", help="skip the tracking metrics, which are slow")
+    scenes = parser.add_argument_group("fitted scenes")
+    scenes.add_argument(
+        "--scenes", action="store_true", help="score renders against the source's images, and not labels"
+    )
+    scenes.add_argument("--shift", type=_number(float, 0, 20), default=3.0, metavar="M", help="to the side; default: 3")
+    scenes.add_argument(
+        "--samples",
+        type=_number(int, 0),
+        default=48,
+        metavar="N",
+        help="views for the metrics that need a network; default: %(default)s",
+    )
+    scenes.add_argument("--lanes", type=_address, metavar="FILE", help="the true lane markings, for NTL-IoU")
+    _add_config(parser)
 
 
 def _calibrate(parser: ArgumentParser) -> None:
@@ -244,7 +286,14 @@ def build_parser() -> ArgumentParser:
         ("demo", _demo, commands.demo, "label and score a simulated drive; needs no data or network"),
         ("label", _label, commands.label, "label the logs of a source"),
         ("backfill", _backfill, commands.label, "label, and also redo the logs that other weights or code labelled"),
-        ("evaluate", _evaluate, commands.evaluate, "score published labels against annotations"),
+        ("reconstruct", _reconstruct, commands.reconstruct, "fit published scenes to their images, for new viewpoints"),
+        ("render", _render, commands.render, "draw a scene from any viewpoint, or as a video"),
+        (
+            "evaluate",
+            _evaluate,
+            commands.evaluate,
+            "score published labels against annotations, or scenes against images",
+        ),
         ("calibrate", _calibrate, commands.calibrate, "refit the score and its threshold to frames that you audit"),
         ("train", _train, commands.train, "train a model"),
         ("prefetch", _add_config, commands.prefetch, "download the configured models, for use without a network"),

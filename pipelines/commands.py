@@ -2,6 +2,7 @@
 
 import os
 import sys
+import uuid
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -111,7 +112,56 @@ def demo(args: Namespace) -> int:
     return 0
 
 
+def reconstruct(args: Namespace) -> int:
+    from ..storage.output import Output
+    from .reconstruction import reconstruct
+    from .settings import load_settings
+
+    settings = load_settings(args.config, args.preset, {"compute": {"ray_address": args.ray, "runner": args.runner}})
+    output, run_id = Output(args.out), str(uuid.uuid4())
+    log_ids = [version.log_id for version in output.current(args.log)]
+    with closing(reconstruct(args.out, log_ids, settings, run_id, args.source)) as events:
+        return report_run(events, len(log_ids), run_id, output.store.address)
+
+
+def render(args: Namespace) -> int:
+    from ..storage.views import read_views
+
+    views, to = read_views(args.views) if args.views else [], open_store(args.to)
+    offset_m = args.forward, args.left, args.up
+    if views and (any(offset_m) or args.camera):
+        raise BadInput("render: --camera, --forward, --left and --up go with --video; a view has its own pose")
+
+    from .rendering import Renderer, render_video, render_views
+
+    renderer = Renderer(args.out, args.log)
+    if args.video:
+        print(f"Video: {render_video(renderer, args.camera, offset_m, args.fps, args.width, to)}")
+        return 0
+    print(f"{len(list(render_views(renderer, views, args.views, to)))} pictures in {to.address}")
+    if not renderer.scene.document.fitted:
+        print("They show the coloured LiDAR scene. `splatlabel reconstruct` fits it to the images.")
+    return 0
+
+
+def _evaluate_scenes(args: Namespace) -> int:
+    from .console import print_table
+    from .evaluation.scenes import SceneTest, evaluate_scenes
+    from .settings import load_settings
+
+    to = open_store(args.to or open_store(args.out).url("evaluation"))
+    test = SceneTest(args.truth, args.shift, args.samples, args.lanes, load_settings(args.config).detector.model)
+    report = evaluate_scenes(args.out, args.log, test, to)
+    for log_id, groups in report["logs"].items():
+        print_table(log_id, groups)
+    print(*report["not_measured"], f"Report and pictures: {to.address}", sep="\n")
+    return 0
+
+
 def evaluate(args: Namespace) -> int:
+    if args.scenes:
+        return _evaluate_scenes(args)
+
     from .console import print_evaluation
     from .evaluation.report import evaluate
 

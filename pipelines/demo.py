@@ -11,14 +11,16 @@ import numpy as np
 from ..models.drive import DriveLog
 from ..models.scene import Detections
 from ..models.sim import SimulatedDrive, simulate
+from ..models.sim.drive import LANE_WIDTH_M
 from ..storage.coco import encode_coco
+from ..storage.lanes import encode_lanes
 from ..storage.nuscenes_writer import NuScenesWriter
 from ..storage.output import Output
 from ..storage.store import open_store
 from .evaluation.compare import compare
 from .picture import frame_picture
 
-DETECTIONS = "detections.json"
+DETECTIONS, LANES = "detections.json", "lanes.json"
 DEMO_MARK = "about-this-demo.txt"
 DEMO_SEED = 2_000_000  # far from the seeds of the drives that the shipped weights were trained on
 DEMO_FRAMES = 16
@@ -61,7 +63,9 @@ def save_fleet(count: int, address: str | Path) -> str:
 
 
 def save_demo_drive(address: str | Path) -> str:
-    return save_drives([simulate(DEMO_SEED, DEMO_FRAMES, image_width=640, cameras=6)], address)
+    drive = simulate(DEMO_SEED, DEMO_FRAMES, image_width=640, cameras=6)
+    open_store(address).write(LANES, encode_lanes(drive.lane_lines(), LANE_WIDTH_M))
+    return save_drives([drive], address)
 
 
 def result_picture(out: str, log_id: str) -> bytes:

@@ -69,6 +69,31 @@ class DiscoverySettings(Section):
     unfinished_hours: float = Field(default=24.0, ge=0, description="The same, for a log that visibly lacks a part")
 
 
+class ReconstructSettings(Section):
+    passes: int = Field(default=32, ge=1, le=10_000, description="How often each image is fitted")
+    gaussians: int = Field(
+        default=500_000,
+        ge=1000,
+        le=20_000_000,
+        description="At most so many in a piece; each takes about 1 KB of memory",
+    )
+    megapixels: float = Field(
+        default=0.09, ge=0.001, le=16, description="Images are reduced to this; 0.09 is 400 x 225"
+    )
+    hold_out: int | None = Field(
+        default=None, ge=2, description="Keep the images of one in so many frames for `evaluate`"
+    )
+    novel_depth: bool = Field(default=False, description="Fit views beside the path to the LiDAR points of all frames")
+    restorer: str = Field(
+        default="off",
+        pattern=r"^(off|learnt|[\w.]+:\w+)$",
+        description="What mends those views for training: `off`, `learnt` or your own `module:function`",
+    )
+    ntdnet: Literal["off", "small", "paper"] = Field(
+        default="off", description="With a restorer, a network that changes the Gaussians off the path"
+    )
+
+
 class ComputeSettings(Section):
     runner: Literal["ray", "inline"] = Field(
         default="ray", description="`inline` labels one log at a time, without Ray"
@@ -96,12 +121,14 @@ class Settings(Section):
     filter: FilterSettings = FilterSettings()
     checks: CheckSettings = CheckSettings()
     discovery: DiscoverySettings = DiscoverySettings()
+    reconstruct: ReconstructSettings = ReconstructSettings()
     compute: ComputeSettings = ComputeSettings()
 
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
     "fast": {"sampling": {"frame_rate_hz": 0}, "detector": {"max_rate_hz": 1.0}},
+    "long": {"reconstruct": {"passes": 100, "gaussians": 1_000_000}},
 }
 
 

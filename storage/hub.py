@@ -13,6 +13,7 @@ from .digest import digest
 from .errors import BadInput
 
 PATTERNS = ("*.json", "*.safetensors")  # never pickled weights
+WHOLE_MODEL = ("config.json", "*processor_config.json", "*.safetensors")
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,13 @@ class PinnedModel:
     files_digest: str
 
 
-def _is_whole(folder: Path) -> bool:
-    return all(any(folder.glob(name)) for name in ("config.json", "*processor_config.json", "*.safetensors"))
+def _is_whole(folder: Path, needs: tuple[str, ...]) -> bool:
+    return all(any(folder.glob(name)) for name in needs)
 
 
-def model_folder(name: str, revision: str | None = None, download: bool = True) -> Path:
+def model_folder(
+    name: str, revision: str | None = None, download: bool = True, needs: tuple[str, ...] = WHOLE_MODEL
+) -> Path:
     """`name` is a folder, a hub id, or a hub id with `@revision`. Raises FileNotFoundError if it may not download."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
@@ -37,16 +40,23 @@ def model_folder(name: str, revision: str | None = None, download: bool = True) 
         try:
             with suppress(LocalEntryNotFoundError):
                 folder = Path(snapshot_download(repository, local_files_only=True, **options))
-            if download and not _is_whole(folder):
+            if download and not _is_whole(folder, needs):
                 folder = Path(snapshot_download(repository, **options))
         except Exception as error:  # the hub's client has many kinds, and those of its HTTP library
             cause = str(error).strip().partition("\n")[0]
             raise BadInput(f"{name}: is not a folder, and could not be downloaded: {cause}") from error
-        if not download and not _is_whole(folder):
+        if not download and not _is_whole(folder, needs):
             raise FileNotFoundError(name)
-    if not _is_whole(folder):
+    if not _is_whole(folder, needs):
         raise BadInput(f"{name}: a model needs config.json, preprocessor_config.json and safetensors weights")
     return folder
+
+
+def weights_of(name: str) -> dict[str, Any]:
+    """The tensors of a model that is one file."""
+    from safetensors.torch import load_file
+
+    return load_file(model_folder(name, needs=("model.safetensors",)) / "model.safetensors")
 
 
 def pin_model(name: str, download: bool = True) -> PinnedModel:

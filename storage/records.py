@@ -106,6 +106,7 @@ class Version(Summary, Document):
     user_inputs: dict[str, str]  # digests of the detections and proposals that were supplied
     files: Inventory
     scene_key: str = ""  # of the stored scene from which another threshold makes another version
+    fit: dict[str, Any] | None = None  # the settings with which `reconstruct` fitted the splats
 
 
 class Commit(Part):

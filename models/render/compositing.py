@@ -112,7 +112,12 @@ def composite(
             x0, x1 = _span(ellipses[i, X] - left, ellipses[i, REACH_X], _BLOCK, -(-columns // _BLOCK))
             y0, y1 = _span(ellipses[i, Y] - top, ellipses[i, REACH_Y], _BLOCK, -(-rows // _BLOCK))
             across, down, xx, xy, yy, opacity = _shape(ellipses, i, left, top)
-            c0, c1, c2, c3 = ellipses[i, CHANNELS], ellipses[i, CHANNELS + 1], ellipses[i, CHANNELS + 2], ellipses[i, CHANNELS + 3]
+            c0, c1, c2, c3 = (
+                ellipses[i, CHANNELS],
+                ellipses[i, CHANNELS + 1],
+                ellipses[i, CHANNELS + 2],
+                ellipses[i, CHANNELS + 3],
+            )
             for by in range(y0, y1):
                 dy = down + by * _BLOCK
                 for bx in range(x0, x1):
@@ -156,7 +161,12 @@ def _member_gradients(ellipses: ndarray, members: ndarray, starts: ndarray, imag
             x0, x1 = _span(ellipses[i, X] - left, ellipses[i, REACH_X], _BLOCK, -(-columns // _BLOCK))
             y0, y1 = _span(ellipses[i, Y] - top, ellipses[i, REACH_Y], _BLOCK, -(-rows // _BLOCK))
             across, down, xx, xy, yy, opacity = _shape(ellipses, i, left, top)
-            c0, c1, c2, c3 = ellipses[i, CHANNELS], ellipses[i, CHANNELS + 1], ellipses[i, CHANNELS + 2], ellipses[i, CHANNELS + 3]
+            c0, c1, c2, c3 = (
+                ellipses[i, CHANNELS],
+                ellipses[i, CHANNELS + 1],
+                ellipses[i, CHANNELS + 2],
+                ellipses[i, CHANNELS + 3],
+            )
             d0 = d1 = d2 = d3 = sx = sy = sxx = sxy = syy = s1 = pull = filled(0.0)
             seen = False
             for by in range(y0, y1):
@@ -174,7 +184,9 @@ def _member_gradients(ellipses: ndarray, members: ndarray, starts: ndarray, imag
                     store(state, at + 5, light)
                     store(state, at + 6, rest)
                     # The gradient of the logarithm of the strength.
-                    g = if_above(weight, 0.0, if_above(strength, MOST_ALPHA, 0.0, own - rest * alpha / (1.0 - alpha)), 0.0)
+                    g = if_above(
+                        weight, 0.0, if_above(strength, MOST_ALPHA, 0.0, own - rest * alpha / (1.0 - alpha)), 0.0
+                    )
                     gx, gy, seen = g * dx, g * dy, True
                     d0, d1, d2, d3 = d0 + weight * g0, d1 + weight * g1, d2 + weight * g2, d3 + weight * g3
                     s1, sx, sy, sxx, sxy, syy = s1 + g, sx + gx, sy + gy, sxx + gx * dx, sxy + gx * dy, syy + gy * dy

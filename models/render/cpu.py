@@ -15,13 +15,13 @@ def use_torch_threads() -> None:
 
 
 class Rasterize(torch.autograd.Function):
-    """Takes the lens, a tensor to receive the pull, and then the arrays of `project`."""
+    """Takes the lens, the blur, a tensor to receive the pull, and then the arrays of `project`."""
 
     @staticmethod
-    def forward(ctx: Any, lens: Lens, pull: Tensor, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, lens: Lens, blur_px2: float, pull: Tensor, *tensors: Tensor) -> Tensor:
         use_torch_threads()
         arrays = [tensor.detach().float().contiguous().numpy() for tensor in tensors]
-        ellipses = project(*arrays, lens)
+        ellipses = project(*arrays, lens, blur_px2)
         order = near_to_far(ellipses)
         ordered = ellipses.take(order, 0)
         tiles = ordered, *bin_into_tiles(ordered, *lens[4:])
@@ -36,4 +36,4 @@ class Rasterize(torch.autograd.Function):
         grad = composite_backward(*tiles, ctx.saved_tensors[0].detach().numpy(), of_image.contiguous().numpy())
         *gradients, of_view, pulled = project_backward(mean, rotation, scale, view, lens, ellipses, order, grad)
         pull.copy_(torch.from_numpy(pulled))
-        return None, None, *map(torch.from_numpy, (*gradients, of_view.sum(0)))
+        return None, None, None, *map(torch.from_numpy, (*gradients, of_view.sum(0)))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..scene import Gaussians
 from .cpu import Rasterize
-from .projection import BLUR_PX2, NEAR_M, Lens
+from .projection import NEAR_M, Lens
 
 FARTHEST_M = 1e4
 
@@ -25,7 +25,9 @@ class Cloud(NamedTuple):
 
     @classmethod
     def of(cls, gaussians: Gaussians, device: torch.device | str = "cpu") -> Self:
-        return cls(*(torch.tensor(column, dtype=torch.float32, device=device) for column in gaussians.columns().values()))
+        return cls(
+            *(torch.tensor(column, dtype=torch.float32, device=device) for column in gaussians.columns().values())
+        )
 
 
 class Camera(NamedTuple):
@@ -35,6 +37,7 @@ class Camera(NamedTuple):
     intrinsics: Float[ndarray, "3 3"]
     width: int
     height: int
+    blur_px2: float = 0.3  # added to the variance of each Gaussian on the screen
 
     @property
     def lens(self) -> Lens:
@@ -61,7 +64,16 @@ def _by_gsplat(cloud: Cloud, channels: Float[Tensor, "n 4"], camera: Camera, pul
     mean, scale, rotation, opacity, _ = cloud
     views = camera.camera_from_scene[None], mean.new_tensor(camera.intrinsics)[None], camera.width, camera.height
     image, alpha, meta = rasterization(
-        mean, rotation, scale, opacity, channels, *views, near_plane=NEAR_M, eps2d=BLUR_PX2, packed=False, absgrad=True
+        mean,
+        rotation,
+        scale,
+        opacity,
+        channels,
+        *views,
+        near_plane=NEAR_M,
+        eps2d=camera.blur_px2,
+        packed=False,
+        absgrad=True,
     )
 
     def note_pull(_: Tensor) -> None:
@@ -81,6 +93,6 @@ def render(cloud: Cloud, camera: Camera) -> Rendering:
         image = _by_gsplat(cloud, channels, camera, pull)
     else:
         tensors = (tensor.cpu() for tensor in (mean, rotation, scale, opacity, channels, view))
-        image = Rasterize.apply(camera.lens, pull, *tensors).to(mean.device)
+        image = Rasterize.apply(camera.lens, float(camera.blur_px2), pull, *tensors).to(mean.device)
     colour, disparity, alpha = image.split([3, 1, 1])
     return Rendering(colour, disparity[0], alpha[0], pull)

@@ -50,7 +50,9 @@ def _operation(result: Any, emit: Callable[..., Any]) -> Any:
 
 def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
     kind = ir.FunctionType(result, [value.type for value in values])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v16f32"), values, fastmath=("fast",))
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v16f32"), values, fastmath=("fast",)
+    )
 
 
 def _define(symbol: Any, instruction: str) -> None:
@@ -68,7 +70,9 @@ _floor = _operation(_lanes, lambda builder, a: _call(builder, "floor", _FLOATS, 
 _magnitude = _operation(_lanes, lambda builder, a: _call(builder, "fabs", _FLOATS, a))
 _root = _operation(_lanes, lambda builder, a: _call(builder, "sqrt", _FLOATS, a))
 _as_bits = _operation(_lanes, lambda builder, a: builder.bitcast(builder.fptosi(a, _INTS), _FLOATS))
-_total = _operation(types.float32, lambda builder, a: _call(builder, "vector.reduce.fadd", ir.FloatType(), ir.FloatType()(0), a))
+_total = _operation(
+    types.float32, lambda builder, a: _call(builder, "vector.reduce.fadd", ir.FloatType(), ir.FloatType()(0), a)
+)
 _any = _operation(
     types.boolean,
     lambda builder, a: builder.icmp_unsigned(

@@ -8,7 +8,6 @@ from numpy import ndarray
 from .lanes import any_positive, load, magnitude
 
 NEAR_M = 0.2
-BLUR_PX2 = 0.3  # added to every ellipse's variance
 LEAST_ALPHA = 1 / 255
 # Columns of an ellipse: centre, inverse covariance, opacity, four channels, half the extent, depth.
 X, Y, XX, XY, YY, OPACITY, CHANNELS, REACH_X, REACH_Y, DEPTH, COLUMNS = 0, 1, 2, 3, 4, 5, 6, 10, 11, 12, 13
@@ -75,6 +74,7 @@ def project(
     channels: Float[ndarray, "n 4"],
     view: Float[ndarray, "4 4"],
     lens: Lens,
+    blur_px2: float,
 ) -> Float[ndarray, "n columns"]:
     """The depth of an ellipse that touches no pixel is zero."""
     fx, fy, cx, cy, width, height = lens
@@ -87,7 +87,7 @@ def project(
         w, axis = -rotation[i, 0], (rotation[i, 1], rotation[i, 2], rotation[i, 3])
         norm2, size = w * w + _dot(axis, axis), _row(scale, i)
         a, b = _times(size, _rotate(w, axis, norm2, u)), _times(size, _rotate(w, axis, norm2, v))
-        xx, xy, yy = _dot(a, a) + BLUR_PX2, _dot(a, b), _dot(b, b) + BLUR_PX2
+        xx, xy, yy = _dot(a, a) + blur_px2, _dot(a, b), _dot(b, b) + blur_px2
         px, py, sigmas2 = fx * x / z + cx, fy * y / z + cy, 2 * np.log(np.float32(opacity[i] / LEAST_ALPHA))
         reach_x, reach_y, inverse = np.sqrt(sigmas2 * xx), np.sqrt(sigmas2 * yy), 1 / (xx * yy - xy * xy)
         if -reach_x < px < width + reach_x and -reach_y < py < height + reach_y:
@@ -133,7 +133,10 @@ def project_backward(
             own_u, own_v = _rotate(-w, axis, norm2, u), _rotate(-w, axis, norm2, v)
             a, b = _times(size, own_u), _times(size, own_v)
             # Through the inverse of the covariance, which is [[a.a, a.b], [a.b, b.b]].
-            (p, q, r), (dp, dq, dr) = (ellipses[i, XX], ellipses[i, XY], ellipses[i, YY]), (grad[row, XX], grad[row, XY], grad[row, YY])
+            (p, q, r), (dp, dq, dr) = (
+                (ellipses[i, XX], ellipses[i, XY], ellipses[i, YY]),
+                (grad[row, XX], grad[row, XY], grad[row, YY]),
+            )
             dxx, dyy = -2 * (p * p * dp + p * q * dq + q * q * dr), -2 * (q * q * dp + q * r * dq + r * r * dr)
             dxy = -(2 * p * q * dp + (p * r + q * q) * dq + 2 * q * r * dr)
             da, db = _mix(dxx, a, dxy, b), _mix(dxy, a, dyy, b)

@@ -19,6 +19,7 @@ from .street import lay_out
 from .world import World
 
 _EPOCH_NS = 1_700_000_000 * 10**9
+LANE_WIDTH_M = 0.15
 _TRUTH_RANGE_M = tax.LABEL_RANGE_M + 15
 
 
@@ -43,6 +44,12 @@ class SimulatedDrive:
     def true_pose(self, timestamp_ns: int) -> Pose:
         """The ego's pose in the simulated world's own axes, free of error."""
         return self.world.ego_pose(self._time_s(timestamp_ns), self.rig.ego_height_m)
+
+    def lane_lines(self) -> list[ndarray]:
+        """The middle of the lane markings near the drive, in the log's world frame."""
+        driven_m = np.linalg.norm(np.diff(self.world.street.ego_path[:, :2], axis=0), axis=1).sum()
+        lines = self.world.lane_lines(-40.0, driven_m + 40.0)
+        return [transform(self._map_from_world, np.pad(line, ((0, 0), (0, 1))))[:, :2] for line in lines]
 
     def _time_s(self, timestamp_ns: int) -> float:
         return (timestamp_ns - self._start_ns) * 1e-9

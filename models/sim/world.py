@@ -126,6 +126,16 @@ class World:
         colour[on_ground] = self._paving(place[on_ground] * [1, 1, 0])
         return np.asarray(np.clip(colour, 0, 1).reshape(camera.height, camera.width, 3) * 255, np.uint8)
 
+    def lane_lines(self, from_m: float, until_m: float) -> list[Float[ndarray, "n 2"]]:
+        """The middle of the paint that `lane_paint` finds along a stretch of the road."""
+        lanes, k, along = self.street.lanes_m, self.terrain.curvature_per_m, np.arange(from_m, until_m, 0.1)
+        half, lines = (lanes[1] - lanes[0]) / 2 if len(lanes) > 1 else 1.7, []
+        for left in (lanes[0] - half, *(lanes + half)):
+            xy = np.stack([(1 / k - left) * np.sin(k * along), 1 / k - (1 / k - left) * np.cos(k * along)], 1)
+            painted = np.flatnonzero(self.lane_paint(xy))
+            lines += [xy[run] for run in np.split(painted, np.flatnonzero(np.diff(painted) > 1) + 1) if len(run) > 1]
+        return lines
+
     def lane_paint(self, place_m: Float[ndarray, "n 3"]) -> ndarray:
         """Which places on the ground are painted: dashes between lanes, and a solid line at each edge."""
         along, left = rc.survey(self.terrain, place_m[:, :2].copy())[:, 3:5].T

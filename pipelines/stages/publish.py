@@ -24,7 +24,7 @@ from ..preview import preview
 from ..task import Outcome
 from .check import check_drift, check_gaps, check_plausibility, check_schema, profile
 
-UNRECORDED_SETTINGS = {"compute", "discovery"}  # they have no say in the labels
+UNRECORDED_SETTINGS = {"compute", "discovery", "reconstruct"}  # they have no say in the labels
 
 
 def _coverage(inputs: Inputs, log: DriveLog, cameras: list[str], range_m: float) -> Coverage:

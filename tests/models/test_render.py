@@ -69,7 +69,14 @@ def test_gradients_equal_finite_differences(which):
     """Broad, faint Gaussians at distinct depths keep the picture smooth: no cut-off falls in it, and no order flips."""
     torch.manual_seed(which)
     mean = torch.cat([torch.randn(6, 2) * 0.3, torch.arange(5.0, 11.0)[:, None]], 1)
-    tensors = [mean, 1.5 + torch.rand(6, 3), torch.randn(6, 4), 0.3 + 0.3 * torch.rand(6), torch.rand(6, 3), torch.eye(4)]
+    tensors = [
+        mean,
+        1.5 + torch.rand(6, 3),
+        torch.randn(6, 4),
+        0.3 + 0.3 * torch.rand(6),
+        torch.rand(6, 3),
+        torch.eye(4),
+    ]
     optics, weights = (np.array([[40.0, 0, 10], [0, 40, 8], [0, 0, 1]]), 20, 16), torch.rand(5, 16, 20)
     direction = torch.randn(tensors[which].shape)
 
@@ -83,7 +90,13 @@ def test_gradients_equal_finite_differences(which):
 
 
 def test_depth_is_that_of_the_nearest_opaque_surface():
-    wall = Cloud(torch.tensor([[0, 0, 7.0], [0, 0, 900]]), torch.tensor([[50, 50, 0.01]] * 2), torch.eye(4)[[0, 0]], torch.ones(2), torch.ones(2, 3))  # fmt: skip
+    wall = Cloud(
+        torch.tensor([[0, 0, 7.0], [0, 0, 900]]),
+        torch.tensor([[50, 50, 0.01]] * 2),
+        torch.eye(4)[[0, 0]],
+        torch.ones(2),
+        torch.ones(2, 3),
+    )
     out = render(wall, Camera(torch.eye(4), np.array([[40.0, 0, 10], [0, 40, 8], [0, 0, 1]]), 20, 16))
     assert out.depth_m.numpy() == pytest.approx(7.0, rel=0.01)
 

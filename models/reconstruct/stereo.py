@@ -1,0 +1,100 @@
+"""What neighbouring photos of one camera tell: which pixels show the vehicle itself, and depths beyond the LiDAR's."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from scipy.ndimage import median_filter
+from torch import Tensor
+from torch.nn import functional as F
+
+from .assets import View
+from .photos import Photo
+
+_BASELINE_M = 1.5
+_LEAST_PAIRS, _LEAST_OUTLINE = 4, 0.04
+_PLANES, _NEAREST_M = 48, 4.0
+_MOST_COST = 0.12  # of a pixel that another view sees differently, or not at all
+
+
+def rays_of(view: View, device: torch.device) -> Float[Tensor, "height width 3"]:
+    """Through each pixel's centre in the scene's axes, as long as one metre of depth."""
+    v, u = np.mgrid[: view.height, : view.width] + 0.5
+    rays = np.stack([u, v, np.ones_like(u)], -1) @ (view.scene_from_camera[:3, :3] @ np.linalg.inv(view.intrinsics)).T
+    return torch.tensor(rays, dtype=torch.float32, device=device)
+
+
+def _seen_from(
+    other: Photo, view: View, disparity: Float[Tensor, "n height width"]
+) -> tuple[Float[Tensor, "n 3 height width"], Bool[Tensor, "n height width"]]:
+    """What `other` shows at the place of each of the view's pixels, and whether that place is in it."""
+    rays, pose = rays_of(view, disparity.device), np.linalg.inv(other.view.scene_from_camera)
+    to_grid = np.array([[2, 0, -1], [0, 2, -1], [0, 0, 1]]) @ other.view.resized(1, 1).intrinsics @ pose[:3]
+    at_infinity, parallax = (
+        rays @ rays.new_tensor(to_grid[:, :3].T),
+        rays.new_tensor(to_grid @ view.scene_from_camera[:, 3]),
+    )
+    x, y, z = (torch.addcmul(at_infinity[..., k], disparity, parallax[k]) for k in range(3))
+    x, y = x / z.clamp(min=1e-3), y / z.clamp(min=1e-3)
+    source = F.interpolate(other.colour[None], (view.height, view.width), mode="area")
+    seen = F.grid_sample(
+        source, torch.stack([x, y], -1).flatten(0, 1)[None], align_corners=False, padding_mode="border"
+    )
+    return seen[0].unflatten(1, x.shape[:2]).transpose(0, 1), (x.abs() < 1) & (y.abs() < 1)
+
+
+def neighbours(photos: Sequence[Photo], index: int) -> list[Photo]:
+    """Of one camera's photos, the last before this one and the first after it that were taken some way off."""
+    places = np.array([photo.view.scene_from_camera[:3, 3] for photo in photos])
+    far = np.flatnonzero(np.linalg.norm(places - places[index], axis=1) > _BASELINE_M)
+    return [photos[i] for i in (*far[far < index][-1:], *far[far > index][:1])]
+
+
+def find_ego(photos: Sequence[Photo], heights_m: Sequence[float]) -> Float[Tensor, "4 height width"] | None:
+    """The vehicle's body in one camera, as RGBA: it stays put in the image, where the ground would slide by.
+
+    `heights_m` is the camera's height over the ground in each photo.
+    """
+    moving, surprises = [], []
+    for index in range(0, len(photos), len(photos) // 24 + 1):
+        photo, view = photos[index], photos[index].view
+        behind = [
+            (other.view.scene_from_camera - view.scene_from_camera)[:3, 3] @ view.scene_from_camera[:3, 2]
+            for other in neighbours(photos, index)
+        ]
+        if behind and min(behind) < 0:
+            to_ground = (-rays_of(view, photo.pixels.device)[..., 2] / heights_m[index]).clamp(min=0)
+            seen, inside = _seen_from(neighbours(photos, index)[int(np.argmin(behind))], view, to_ground[None])
+            surprises.append((seen[0] - photo.colour).abs().mean(0) * inside[0] * (to_ground > 0))
+            moving.append(photo.colour)
+    if len(moving) < _LEAST_PAIRS:
+        return None
+    usual = torch.stack(moving).median(0).values
+    change = (torch.stack(moving) - usual).abs().mean(1).median(0).values
+    is_body = torch.stack(surprises).kthvalue(len(moving) // 4 + 1, 0).values > change + 0.04
+    # In each column the body reaches up from the bottom edge, as far as most pixels are of it.
+    tall = F.pad(is_body.flip(0).float() - 0.5, (0, 0, 1, 0)).cumsum(0).argmax(0).cpu().numpy()
+    tall, grey = median_filter(tall, len(tall) // 8 + 1, mode="nearest"), usual.mean(0).flip(0).cpu().numpy()
+    # It has an outline, which a lens's dark corners have not.
+    under, over = (grey[(tall + step).clip(0, len(grey) - 1), np.arange(len(tall))] for step in (-3, 3))
+    outlined = median_filter(np.abs(under - over), len(tall) // 8 + 1, mode="nearest") > _LEAST_OUTLINE
+    tall = torch.from_numpy(tall * outlined).to(usual.device)
+    alpha = (tall - torch.arange(len(change), 0, -1, device=usual.device)[:, None] + 1.0).clamp(0, 1)
+    return torch.cat([usual * alpha, alpha[None]]) if alpha.any() else None
+
+
+def sweep(
+    photo: Photo, others: Sequence[Photo], view: View, guess: Float[Tensor, "height width"]
+) -> Float[Tensor, "height width"]:
+    """The disparity at which the others agree best with each pixel. Ties go to infinity, then to `guess`."""
+    planes = torch.linspace(0, 1, _PLANES, device=guess.device) ** 1.5 / _NEAREST_M
+    disparity = torch.cat([planes[:, None, None].expand(-1, *guess.shape), guess[None]])
+    own, cost = F.interpolate(photo.colour[None], guess.shape, mode="area"), torch.zeros_like(disparity)
+    for other in others:
+        seen, inside = _seen_from(other, view, disparity)
+        cost += torch.where(inside, (seen - own).abs().mean(1).clamp(max=_MOST_COST), _MOST_COST / 2) / len(others)
+    cost = F.avg_pool2d(cost.permute(1, 2, 0).contiguous().permute(2, 0, 1)[None], 5, 1, 2, count_include_pad=False)[0]
+    cost[1:-1] += 0.015
+    cost[-1] += 0.004
+    return disparity.gather(0, cost.argmin(0, keepdim=True))[0]

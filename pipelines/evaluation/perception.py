@@ -1,0 +1,45 @@
+"""The pretrained networks behind LPIPS and FID."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from jaxtyping import Float
+from numpy import ndarray
+from torch.nn import functional as F
+
+from ...models.reconstruct.losses import Picture
+from ...storage.hub import weights_of
+
+VGG, INCEPTION = "timm/vgg16.tv_in1k", "timm/inception_v3.tv_in1k"
+
+
+class Lpips:
+    def __init__(self, device: torch.device) -> None:
+        import lpips
+
+        weights = weights_of(VGG)
+        with warnings.catch_warnings(action="ignore"):  # of torchvision's old arguments
+            self.network = lpips.LPIPS(net="vgg", pnet_rand=True, verbose=False)
+        trunk = self.network.net
+        trunk.load_state_dict({name: weights[f"features.{name.partition('.')[2]}"] for name in trunk.state_dict()})
+        self.network.to(device, memory_format=torch.channels_last)
+
+    @torch.inference_mode()
+    def __call__(self, a: Picture, b: Picture) -> float:
+        return float(self.network(a[None], b[None], normalize=True))
+
+
+class InceptionFeatures:
+    def __init__(self, device: torch.device) -> None:
+        self.network: Any = timm.create_model("inception_v3", num_classes=0).eval()
+        weights = weights_of(INCEPTION)
+        self.network.load_state_dict({name: weights[name] for name in self.network.state_dict()})
+        self.network.to(device, memory_format=torch.channels_last)
+
+    @torch.inference_mode()
+    def __call__(self, picture: Picture) -> Float[ndarray, " 2048"]:
+        square = F.interpolate(picture[None], (299, 299), mode="bilinear", antialias=True)
+        return np.asarray(self.network(2 * square - 1)[0].cpu())
