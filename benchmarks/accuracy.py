@@ -65,7 +65,7 @@ def label(args: argparse.Namespace, name: str, drive: str, *options: str | Path)
     out = args.work / name.replace(" ", "-")
     command = [
         Path(sys.executable).with_name("splatlabel"),
-        "label",
+        "backfill",
         args.data / drive,
         "--out",
         out,

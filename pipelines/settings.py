@@ -70,9 +70,9 @@ class DiscoverySettings(Section):
 
 
 class ReconstructSettings(Section):
-    passes: int = Field(default=32, ge=1, le=10_000, description="How often each image is fitted")
+    passes: int = Field(default=16, ge=1, le=10_000, description="How often each image is fitted")
     gaussians: int = Field(
-        default=500_000,
+        default=450_000,
         ge=1000,
         le=20_000_000,
         description="At most so many in a piece; each takes about 1 KB of memory",
@@ -128,7 +128,7 @@ class Settings(Section):
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
     "fast": {"sampling": {"frame_rate_hz": 0}, "detector": {"max_rate_hz": 1.0}},
-    "long": {"reconstruct": {"passes": 100, "gaussians": 1_000_000}},
+    "long": {"reconstruct": {"passes": 48, "gaussians": 700_000}},
 }
 
 

@@ -110,7 +110,9 @@ class StoredScene:
         with reading(self._address(name)):
             return Piece(
                 self._route(document),
-                *(self._gaussians(folder, file) for file in (document.ground, document.background, document.sky)),  # type: ignore[arg-type]
+                self._gaussians(folder, document.ground),
+                self._gaussians(folder, document.background),
+                self._gaussians(folder, document.sky),
                 {each.track_uuid: self._gaussians(folder, each.file) for each in document.objects if each.file},
                 {each.track_uuid: _track(each, len(document.frames)) for each in document.objects},
                 {key: self._camera(folder, camera) for key, camera in document.cameras.items()},

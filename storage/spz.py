@@ -25,7 +25,7 @@ def _bytes(values: ndarray, step: int, zero: int = 0) -> bytes:
 def _places(mean_m: Float[ndarray, "n 3"], step_m: Float[ndarray, "n 3"], bits: int) -> bytes:
     step = 2 ** np.floor(np.log2(np.maximum(step_m * 2**bits, 1)))
     whole = (np.round(mean_m * 2.0**bits / step) * step).astype("<i4", order="C")
-    return whole.view(np.uint8).reshape(-1, 4)[:, :3].tobytes()
+    return bytes(whole.view(np.uint8).reshape(-1, 4)[:, :3].tobytes())
 
 
 def encode_spz(gaussians: Gaussians) -> bytes:

@@ -82,7 +82,7 @@ class Field:
         poses = placements.detach()[:, [0, 1, 2, COLUMNS], :3][self.part]
         centre = (self.centre[:, :, None] * poses[:, :3]).sum(1) + poses[:, 3]
         inside = ((centre @ view[:3, :3].T + view[:3, 3]) @ normals.T).amin(1) > -self.radius
-        return (inside & present[self.part]).nonzero()[:, 0]
+        return torch.nonzero(inside & present[self.part])[:, 0]
 
     def placed(
         self, rows: Float[Tensor, "n 16"], chunks: Int[Tensor, " m"], placements: Float[Tensor, "parts 17 16"]

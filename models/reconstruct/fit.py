@@ -24,7 +24,7 @@ from .seeds import Seeder, Sweeps
 from .stereo import find_ego
 
 _DEPTH_WEIGHT = 0.1
-_RATES = {"shared": 1e-3, "own": 1.2e-2, "shading": 1e-3, "motion": 2e-2, "deformation": 2e-3}
+_RATES = {"shared": 3e-3, "own": 3e-2, "shading": 3e-3, "motion": 4e-2, "deformation": 2e-3}
 # As shares of all steps: when Gaussians are split, when the restorer gets its renders, and when it mends novel views.
 _GROWTH = np.linspace(0.08, 0.65, 10)
 _UNDER_FITTED, _RESTORING = 0.12, (0.4, 0.6, 0.8)

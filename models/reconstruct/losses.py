@@ -11,7 +11,6 @@ from .photos import Depths
 Picture = Float[Tensor, "3 height width"]
 _SSIM_SHARE = 0.2
 _BLOCK = 4
-_SQUARE = 0.0
 
 
 def ssim_of(mean_a: Tensor, mean_b: Tensor, squares: Tensor, product: Tensor) -> Tensor:
@@ -35,10 +34,8 @@ def photometric(picture: Picture, photo: Picture) -> Tensor:
     if min(error.shape[1:]) < 2 * _BLOCK:
         return error.abs().mean()
     mean, true, squared, product = map(_block_means, (picture, photo, error * error, picture * photo))
-    return (
-        (1 - _SSIM_SHARE) * error.abs().mean()
-        + _SSIM_SHARE * (1 - ssim_of(mean, true, squared + 2 * product, product))
-        + _SQUARE * squared.mean()
+    return (1 - _SSIM_SHARE) * error.abs().mean() + _SSIM_SHARE * (
+        1 - ssim_of(mean, true, squared + 2 * product, product)
     )
 
 

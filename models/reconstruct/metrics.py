@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
+import PIL.Image
+import PIL.ImageDraw
 import torch
 from jaxtyping import Bool, Float
 from numpy import ndarray
@@ -20,7 +22,8 @@ from .losses import Picture, ssim_of
 _VEHICLES = ("car", "truck", "bus")
 _DETECTED_FROM, _LEAST_SCORE = 0.5, 0.75
 _RANGE_M, _LEAST_INSIDE, _LEAST_UNHIDDEN = 40.0, 0.5, 0.5
-_LANE_RANGE_M, _PAINT_CONTRAST = 20.0, 0.25
+_LANE_RANGE_M, _PAINT_CONTRAST = 20.0, 0.35
+_PATCH_M, _FINER = 0.5, 8
 
 
 def psnr(mean_squared_error: float) -> float:
@@ -67,30 +70,32 @@ def agent_overlaps(boxes: Float[ndarray, "n 4"], found: Detections) -> Float[nda
     return np.asarray(overlaps_2d(boxes, found.xyxy_px)[0].max(1, initial=0))
 
 
-def paint_points(lines: Sequence[Float[ndarray, "n 2"]], width_m: float) -> Float[ndarray, "m 2"]:
-    """Places all over the paint of some polylines, a centimetre or two apart."""
-    points = [np.zeros((0, 2))]
+def paint_patches(lines: Sequence[Float[ndarray, "n 2"]], width_m: float) -> Float[ndarray, "m 4 2"]:
+    """The corners of short rectangles that make up the paint along some polylines."""
+    patches = [np.zeros((0, 4, 2))]
     for start, end in (pair for line in lines for pair in pairwise(line)):
         if length := np.linalg.norm(end - start):
-            along, across = np.mgrid[0:length:0.02, -width_m / 2 : width_m / 2 : 0.01].reshape(2, -1, 1)
-            points.append(start + (along * (end - start) + across * (end - start)[::-1] * [-1, 1]) / length)
-    return np.concatenate(points)
+            steps = np.linspace(start, end, int(length / _PATCH_M) + 2)
+            side = (end - start)[::-1] * [-1, 1] / length * width_m / 2
+            patches.append(np.stack([steps[:-1] - side, steps[1:] - side, steps[1:] + side, steps[:-1] + side], 1))
+    return np.concatenate(patches)
 
 
 def lane_masks(
     view: View,
     picture: Picture,
     on_ground: Bool[Tensor, "height width"],
-    depth_m: Tensor,
-    paint_m: Float[ndarray, "n 3"],
+    depth_m: Float[Tensor, "height width"],
+    paint_m: Float[ndarray, "n 4 3"],
 ) -> tuple[ndarray, ndarray]:
     """Near ground that looks painted in the picture, and that which truly is. NTL-IoU is their IoU.
 
     Paint is what is narrow, and much brighter than its surroundings.
     """
-    near = (on_ground & (depth_m < _LANE_RANGE_M)).cpu().numpy()
-    grey, true = picture.mean(0).cpu().numpy(), np.zeros_like(near)
+    near, grey = (on_ground & (depth_m < _LANE_RANGE_M)).cpu().numpy(), picture.mean(0).cpu().numpy()
     pixels, depth = project(view.intrinsics, transform(np.linalg.inv(view.scene_from_camera), paint_m))
-    u, v = pixels[(depth > 0.5) & (pixels >= 0).all(1) & (pixels < [view.width, view.height]).all(1)].astype(int).T
-    true[v, u] = True
+    canvas = PIL.Image.new("L", (view.width * _FINER, view.height * _FINER))
+    for corners in pixels[((depth > 0.5) & (depth < 2 * _LANE_RANGE_M)).all(1)]:
+        PIL.ImageDraw.Draw(canvas).polygon((corners * _FINER).ravel().tolist(), 255)
+    true = np.asarray(canvas.reduce(_FINER)) > 127
     return near & (grey - grey_opening(grey, view.width // 16 + 1) > _PAINT_CONTRAST), near & true

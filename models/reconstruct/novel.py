@@ -22,7 +22,8 @@ def shifted_views(
     photos: Sequence[Photo], route: Route, cloud: Float[ndarray, "n 3"], count: int
 ) -> list[tuple[Photo, View]]:
     """Photos' views moved sideways, to places that are not in or behind something that stands there."""
-    rng, obstacles, found = np.random.default_rng(0), KDTree(cloud, balanced_tree=False), []
+    rng, obstacles = np.random.default_rng(0), KDTree(cloud, balanced_tree=False)
+    found: list[tuple[Photo, View]] = []
     for index in np.resize(rng.permutation(len(photos)), count * _TRIES):
         view = photos[index].view
         offset = route.ego_at(view.time_ns)[:3, 1] * rng.uniform(*_SHIFT_M) * rng.choice([-1, 1])

@@ -28,7 +28,7 @@ from .field import (
 
 _BETAS, _EPSILON = (0.8, 0.99), 1e-12
 # Step sizes, for means in pixels.
-_RATES = {"mean": 0.35, "scale": 0.05, "rotation": 0.02, "opacity": 0.15, "rgb": 0.012}
+_RATES = {"mean": 0.7, "scale": 0.08, "rotation": 0.035, "opacity": 0.22, "rgb": 0.012}
 _LEAST_PX, _MOST_PX = 0.25, 25.0
 _FAINTEST = -3.5  # logit
 _SPLIT_FROM_PX = 0.8

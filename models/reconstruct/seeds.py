@@ -108,14 +108,14 @@ class Seeder:
             kept.append(own[thin(rows[own][:, MEAN], 2.0**power)])
         rows[:, PIXEL_M], rows[:, OPACITY] = pixel_m, rows[:, OPACITY].clip(max=1.0)
         rows[:, SCALE] = np.maximum(rows[:, SCALE], np.log(pixel_m[:, None] * _SPACING_PX * [0.2, 0.55, 0.55]))
-        return rows[np.concatenate(kept)]
+        return np.asarray(rows[np.concatenate(kept)])
 
     def background(self, sweeps: Sweeps) -> Rows:
         rows = rows_of(self.piece.background, BACKGROUND)
         pixel_m = self.pixel_m(rows[:, MEAN])
         near = pixel_m * self.focal_px < SIGHT_M
         rows = self._thinned(rows[near], pixel_m[near])
-        return rows[_stays(rows, sweeps)]
+        return np.asarray(rows[_stays(rows, sweeps)])
 
     def objects(self) -> Rows:
         parts = [np.zeros((0, COLUMNS), np.float32)]
@@ -136,7 +136,7 @@ class Seeder:
     def static_cloud(self, sweeps: Sweeps) -> Float[ndarray, "n 3"]:
         """The LiDAR points of all frames that lie on things which stand still."""
         parts = self.floor, self.background(sweeps), self._parked(self.objects())
-        return np.concatenate(parts)[:, MEAN]
+        return np.asarray(np.concatenate(parts)[:, MEAN])
 
     def sky(self) -> Rows:
         """Discs on a far sphere, down to well below the horizon."""
@@ -191,4 +191,4 @@ class Seeder:
         if len(rows) > most:  # fewer and larger
             rows[:, SCALE] += np.log(len(rows) / most) / 2 * (rows[:, SCALE] > rows[:, SCALE].min(1, keepdims=True))
             rows = rows[np.sort(np.random.default_rng(0).choice(len(rows), most, replace=False))]
-        return rows
+        return np.asarray(rows)

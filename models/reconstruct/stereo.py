@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
-from scipy.ndimage import median_filter
+from scipy.ndimage import binary_opening, median_filter
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -79,8 +79,10 @@ def find_ego(photos: Sequence[Photo], heights_m: Sequence[float]) -> Float[Tenso
     # It has an outline, which a lens's dark corners have not.
     under, over = (grey[(tall + step).clip(0, len(grey) - 1), np.arange(len(tall))] for step in (-3, 3))
     outlined = median_filter(np.abs(under - over), len(tall) // 8 + 1, mode="nearest") > _LEAST_OUTLINE
-    tall = torch.from_numpy(tall * outlined).to(usual.device)
-    alpha = (tall - torch.arange(len(change), 0, -1, device=usual.device)[:, None] + 1.0).clamp(0, 1)
+    # And it is broad or comes in from a side, which a lane line that the vehicle follows does not.
+    is_broad = binary_opening(tall * outlined > 0, np.ones(len(tall) // 4 + 1), border_value=1)
+    kept = torch.from_numpy(tall * outlined * is_broad).to(usual.device)
+    alpha = (kept - torch.arange(len(change), 0, -1, device=usual.device)[:, None] + 1.0).clamp(0, 1)
     return torch.cat([usual * alpha, alpha[None]]) if alpha.any() else None
 
 
@@ -90,11 +92,14 @@ def sweep(
     """The disparity at which the others agree best with each pixel. Ties go to infinity, then to `guess`."""
     planes = torch.linspace(0, 1, _PLANES, device=guess.device) ** 1.5 / _NEAREST_M
     disparity = torch.cat([planes[:, None, None].expand(-1, *guess.shape), guess[None]])
-    own, cost = F.interpolate(photo.colour[None], guess.shape, mode="area"), torch.zeros_like(disparity)
+    own, costs = F.interpolate(photo.colour[None], guess.shape, mode="area"), []
     for other in others:
         seen, inside = _seen_from(other, view, disparity)
-        cost += torch.where(inside, (seen - own).abs().mean(1).clamp(max=_MOST_COST), _MOST_COST / 2) / len(others)
-    cost = F.avg_pool2d(cost.permute(1, 2, 0).contiguous().permute(2, 0, 1)[None], 5, 1, 2, count_include_pad=False)[0]
+        costs.append(torch.where(inside, (seen - own).abs().mean(1).clamp(max=_MOST_COST), _MOST_COST / 2))
+    each = torch.stack(costs or [torch.zeros_like(disparity)]).contiguous(memory_format=torch.channels_last)
+    each = F.avg_pool2d(each, 5, 1, 2, count_include_pad=False)
+    cost = each.mean(0)
+    cost[0] = each[:, 0].amin(0)  # a building may hide the sky from one of the others
     cost[1:-1] += 0.015
     cost[-1] += 0.004
     return disparity.gather(0, cost.argmin(0, keepdim=True))[0]

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from numba import njit, prange
 from numpy import ndarray
 
-from .lanes import LANES, Lanes, any_positive, exp2, filled, if_above, load, magnitude, store, total
+from .lanes import LANES, Lanes, any_positive, exp2, filled, if_above, inline, load, magnitude, store, total
 from .projection import CHANNELS, DEPTH, LEAST_ALPHA, OPACITY, PULL, REACH_X, REACH_Y, XX, XY, YY, X, Y
 
 MOST_ALPHA, LEAST_LIGHT = 0.999, 1e-4
@@ -19,10 +19,9 @@ _LOG2_E = 1.442695041
 _ACROSS = np.float32(np.arange(LANES) % _BLOCK + 0.5)
 _DOWN = np.float32(np.arange(LANES) // _BLOCK + 0.5)
 _SCATTER = 7919  # a prime, which deals each thread tiles from all over the image
-_inline = njit(forceinline=True, fastmath=True, error_model="numpy")
 
 
-@_inline
+@inline
 def _span(centre: float, reach: float, step: int, count: int) -> tuple[int, int]:
     """The cells of `step` pixels that hold a pixel's centre within reach."""
     return int(max(centre - reach + 0.5, 0.0) / step), int(min((centre + reach - 0.5) / step + 1, count))
@@ -63,18 +62,18 @@ def bin_into_tiles(ellipses: Float[ndarray, "n columns"], width: int, height: in
     return members, starts
 
 
-@_inline
+@inline
 def _tile(turn: int, tiles: int, width: int) -> tuple[int, int, int]:
     tile, across = turn * (_SCATTER if tiles % _SCATTER else 1) % tiles, -(-width // _TILE)
     return tile, tile % across * _TILE, tile // across * _TILE
 
 
-@_inline
+@inline
 def _place(y: int, x: int) -> tuple[int, int]:
     return y // _BLOCK * _SIDE + x // _BLOCK, y % _BLOCK * _BLOCK + x % _BLOCK
 
 
-@_inline
+@inline
 def _shape(ellipses: ndarray, i: int, left: int, top: int) -> tuple[Lanes, Lanes, Lanes, Lanes, Lanes, Lanes]:
     """The first block's offsets from the centre, the exponent's coefficients, and the opacity."""
     return (
@@ -87,7 +86,7 @@ def _shape(ellipses: ndarray, i: int, left: int, top: int) -> tuple[Lanes, Lanes
     )
 
 
-@_inline
+@inline
 def _cover(strength: Lanes, light: Lanes) -> tuple[Lanes, Lanes, Lanes]:
     """An ellipse's alpha, its share of each pixel, and the light left. A pixel that would go dark takes no more."""
     alpha = if_above(strength, MOST_ALPHA, MOST_ALPHA, if_above(LEAST_ALPHA, strength, 0.0, strength))

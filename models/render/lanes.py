@@ -6,7 +6,7 @@ CPUs with narrower registers.
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from llvmlite import ir
 from numba import njit, types
@@ -17,6 +17,13 @@ LANES = 16
 Lanes = Any  # exists only inside compiled functions
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
 _FAST = ("contract", "nnan", "nsz")
+
+
+Function = TypeVar("Function")
+
+
+def inline(function: Function) -> Function:
+    return cast(Function, njit(forceinline=True, fastmath=True, error_model="numpy")(function))
 
 
 class _LanesType(types.Type):  # type: ignore[misc]
@@ -101,37 +108,37 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
     return types.void(array, types.intp, value), generate
 
 
-@njit(forceinline=True)
+@inline
 def filled(value: float) -> Lanes:
     return _same((value,))
 
 
-@njit(forceinline=True)
+@inline
 def if_above(a: Lanes, b: Lanes, then: Lanes, otherwise: Lanes) -> Lanes:
     return _choose((a, b, then, otherwise))
 
 
-@njit(forceinline=True)
+@inline
 def magnitude(a: Lanes) -> Lanes:
     return _magnitude((a,))
 
 
-@njit(forceinline=True)
+@inline
 def root(a: Lanes) -> Lanes:
     return _root((a,))
 
 
-@njit(forceinline=True)
+@inline
 def total(a: Lanes) -> Any:
     return _total((a,))
 
 
-@njit(forceinline=True)
+@inline
 def any_positive(a: Lanes) -> Any:
     return _any((a,))
 
 
-@njit(forceinline=True)
+@inline
 def exp2(x: Lanes) -> Lanes:
     """Two to a power that is not positive, to four parts in a million."""
     x = _choose((x, -60.0, x, -60.0))

@@ -5,7 +5,7 @@ from jaxtyping import Float, Int
 from numba import njit, prange
 from numpy import ndarray
 
-from .lanes import any_positive, load, magnitude
+from .lanes import any_positive, inline, load, magnitude
 
 NEAR_M = 0.2
 LEAST_ALPHA = 1 / 255
@@ -17,42 +17,41 @@ _CHUNKS = 32
 
 Vector = tuple[float, float, float]
 Lens = tuple[float, float, float, float, int, int]  # fx, fy, cx, cy, width, height
-_inline = njit(forceinline=True, fastmath=True, error_model="numpy")
 
 
-@_inline
+@inline
 def _row(array: ndarray, i: int) -> Vector:
     return array[i, 0], array[i, 1], array[i, 2]
 
 
-@_inline
+@inline
 def _dot(a: Vector, b: Vector) -> float:
     return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
 
 
-@_inline
+@inline
 def _mix(s: float, a: Vector, t: float, b: Vector) -> Vector:
     return s * a[0] + t * b[0], s * a[1] + t * b[1], s * a[2] + t * b[2]
 
 
-@_inline
+@inline
 def _times(a: Vector, b: Vector) -> Vector:
     return a[0] * b[0], a[1] * b[1], a[2] * b[2]
 
 
-@_inline
+@inline
 def _cross(a: Vector, b: Vector) -> Vector:
     return a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]
 
 
-@_inline
+@inline
 def _rotate(w: float, axis: Vector, norm2: float, v: Vector) -> Vector:
     """By the quaternion (w, axis), whose squared length is `norm2`."""
     turned = _cross(axis, v)
     return _mix(1.0, v, 2 / norm2, _mix(w, turned, 1.0, _cross(axis, turned)))
 
 
-@_inline
+@inline
 def _linearised(view: ndarray, lens: Lens, mean: Vector) -> tuple[Vector, Vector, Vector, Vector]:
     """A mean in the camera's frame, its limited slopes, and how the pixel's x and y change with a step in the scene."""
     fx, fy, cx, cy, width, height = lens

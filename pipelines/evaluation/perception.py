@@ -37,7 +37,7 @@ class InceptionFeatures:
         self.network: Any = timm.create_model("inception_v3", num_classes=0).eval()
         weights = weights_of(INCEPTION)
         self.network.load_state_dict({name: weights[name] for name in self.network.state_dict()})
-        self.network.to(device, memory_format=torch.channels_last)
+        self.network.to(device).to(memory_format=torch.channels_last)
 
     @torch.inference_mode()
     def __call__(self, picture: Picture) -> Float[ndarray, " 2048"]:

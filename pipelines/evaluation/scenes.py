@@ -81,9 +81,9 @@ class LogTest:
         self.rows: dict[str, list[ndarray]] = defaultdict(list)
         self.paint_m = None
         if test.lanes:
-            xy = metrics.paint_points(*read_lanes(test.lanes)) - self.labelled.route.origin_m[0, :2]
+            xy = metrics.paint_patches(*read_lanes(test.lanes)) - self.labelled.route.origin_m[0, :2]
             self.ground = KDTree(self.labelled.ground.mean_m[:, :2])
-            self.paint_m = np.column_stack([xy, self._ground_height(xy)])
+            self.paint_m = np.dstack([xy, self._ground_height(xy)])
 
     def _ground_height(self, xy: ndarray) -> ndarray:
         return np.asarray(self.labelled.ground.mean_m[self.ground.query(xy)[1], 2])

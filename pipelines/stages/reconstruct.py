@@ -7,8 +7,8 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from ...models.drive import DriveLog
@@ -36,7 +36,7 @@ GAUSSIANS_PER_MEGAPIXEL = 60_000  # of all photos together: more than this would
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # glibc's names
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc returns each step's large arrays to the system, and faulting them in again doubles a step's time."""
     if platform.libc_ver()[0] == "glibc":
         for option, megabytes in ((_TRIM_THRESHOLD, 1024), (_TOP_PAD, 64), (_MMAP_THRESHOLD, 32)):
@@ -47,10 +47,9 @@ def load_restorer(name: str) -> Any:
     """What `Recipe.restore` takes."""
     if ":" not in name:
         return name == "learnt"
-    module, _, function = name.partition(":")
     try:
-        return getattr(import_module(module), function)
-    except (ImportError, AttributeError, TypeError) as error:
+        return resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
         raise BadInput(f"reconstruct.restorer: {name} cannot be loaded: {error}") from error
 
 
@@ -95,7 +94,7 @@ class Reconstruction(Task):
         if not parts:
             yield Outcome(self.log_id, "skipped", "it has no image to fit")
             return
-        _keep_freed_memory()
+        keep_freed_memory()
         pieces, total, done = [], sum(self._steps(part) for part in parts), 0
         for number, part in enumerate(parts):
             name = f"{FITTED}/{number:03}"
