@@ -1,4 +1,4 @@
-"""Checks the CUDA paths against the CPU and times them. It needs no data, download, Ray or Dagster.
+"""Checks the CUDA paths against the CPU and times them. It needs gsplat, but no data, download or running Ray.
 
 python benchmarks/gpu_check.py [--device cuda] [--work DIR]
 """
@@ -17,8 +17,16 @@ from splatlabel.models.denoiser import Denoiser
 from splatlabel.models.denoiser.config import PRESETS
 from splatlabel.models.detector import Detector
 from splatlabel.models.propose import propose
+from splatlabel.models.reconstruct.assets import View
+from splatlabel.models.render import Camera, Cloud, Rendering, render
 from splatlabel.models.sim import simulate
 from splatlabel.models.sim.teaching import lesson
+from splatlabel.pipelines.demo import save_drives
+from splatlabel.pipelines.plan import Request
+from splatlabel.pipelines.reconstruction import reconstruct
+from splatlabel.pipelines.rendering import Renderer
+from splatlabel.pipelines.run import label
+from splatlabel.pipelines.settings import load_settings
 from splatlabel.pipelines.training.examples import examples_of
 from splatlabel.pipelines.training.loop import Schedule, Worker, train
 from transformers import DetrConfig, DetrForObjectDetection, DetrImageProcessor, ResNetConfig
@@ -66,6 +74,28 @@ def training(device: torch.device, folder: Path, steps: int) -> None:
     train(examples, PRESETS["shipped"], Schedule(steps, autoencoder_steps=steps), folder, Worker(device, report=print))
 
 
+def reconstruction(device: torch.device, folder: Path, frames: int, preset: str) -> None:
+    """A log of scene-0103's size is fitted, and one of its views is drawn by both back ends."""
+    source, out = folder / "source", str(folder / "out")
+    settings = load_settings(preset=preset, overrides={"compute": {"runner": "inline"}})
+    detections = save_drives([simulate(1_000_000, frames, image_width=400, cameras=6)], source)
+    (outcome,) = label(Request(str(source), out, settings, detections=detections))
+    *_, outcome = reconstruct(out, [outcome.log_id], settings, "benchmark")
+    print(f"reconstruct --preset {preset}: {outcome.status} {outcome.detail} {outcome.seconds} {outcome.trace}")
+    renderer = Renderer(out)
+    piece, results = renderer.painter(renderer.scene.from_ns).piece, []
+    look = next(iter(piece.cameras.values()))
+    view = View("", 0, piece.route.scene_from_ego[0] @ look.ego_from_camera, look.intrinsics, 1, 1).resized(400, 225)
+    for on in (torch.device("cpu"), device):
+        leaves = [*Cloud.of(piece.background, on), torch.tensor(np.linalg.inv(view.scene_from_camera)).float().to(on)]
+        *cloud, pose = (leaf.requires_grad_() for leaf in leaves)
+        drawn = render(Cloud(*cloud), Camera(pose, view.intrinsics, view.width, view.height))
+        (drawn.colour.square().sum() + drawn.disparity.sum()).backward()
+        results.append([each.detach().cpu() for each in (*drawn, *(leaf.grad for leaf in leaves))])
+    for name, ours, theirs in zip((*Rendering._fields, *Cloud._fields, "pose"), *results, strict=True):
+        print(f"    {name}: relative difference {(ours - theirs).norm() / ours.norm():.1e}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", type=torch.device, default="cuda")
@@ -75,3 +105,4 @@ if __name__ == "__main__":
     denoiser(args.device, 4 if is_trial else 40)
     detector(args.device, args.work / "detector", 1 if is_trial else 8)
     training(args.device, args.work / f"training-{time.time_ns()}", 5 if is_trial else 300)
+    reconstruction(args.device, args.work / f"scene-{time.time_ns()}", *((2, "default") if is_trial else (35, "long")))

@@ -138,7 +138,7 @@ def render(args: Namespace) -> int:
     if args.video:
         print(f"Video: {render_video(renderer, args.camera, offset_m, args.fps, args.width, to)}")
         return 0
-    print(f"{len(list(render_views(renderer, views, args.views, to)))} pictures in {to.address}")
+    print(f"Pictures: {len(list(render_views(renderer, views, args.views, to)))}, in {to.address}")
     if not renderer.scene.document.fitted:
         print("They show the coloured LiDAR scene. `splatlabel reconstruct` fits it to the images.")
     return 0

@@ -13,6 +13,7 @@ from numpy import ndarray
 from ..models.geometry import Pose
 from ..models.reconstruct.assets import View
 from ..models.reconstruct.painter import Painter
+from ..models.render import rendering_device
 from ..storage.errors import BadInput
 from ..storage.output import Output, file_name
 from ..storage.scenes import SLACK_NS, StoredScene
@@ -32,7 +33,7 @@ class Renderer:
                 f"{output.store.address}: has {len(log_ids)} logs; name one with --log, such as {log_ids[0]}"
             )
         self.scene = StoredScene(output, output.current(log_ids)[0])
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.device = rendering_device(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
         self._painters: dict[str, Painter] = {}
 
     def painter(self, time_ns: int) -> Painter:

@@ -134,10 +134,11 @@ class Reconstruction(Task):
 
         from ...models.reconstruct.fit import Fit, Recipe
         from ...models.reconstruct.photos import sweeps_of, take_photos
+        from ...models.render import rendering_device
 
         yield replace(progress, stage="seed")
         settings, store = self.settings, Output(self.out).store
-        photos = list(take_photos(part.log, seeded.route, settings.megapixels, host.device))
+        photos = list(take_photos(part.log, seeded.route, settings.megapixels, rendering_device(host.device)))
         megapixels = sum(photo.view.width * photo.view.height for photo in photos) / 1e6
         budget = min(settings.gaussians, int(GAUSSIANS_PER_MEGAPIXEL * (megapixels + 2)))
         recipe = Recipe(

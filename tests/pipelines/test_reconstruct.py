@@ -10,7 +10,10 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
+from dagster import AssetKey, DagsterInstance, materialize
 from scipy.spatial.transform import Rotation
+from splatlabel.dagster_project.reconstruction import reconstruction
+from splatlabel.dagster_project.resources import Labeler
 from splatlabel.models.geometry import pose_from
 from splatlabel.models.reconstruct import photos, pieces
 from splatlabel.models.reconstruct.fit import Fit
@@ -268,3 +271,31 @@ def test_what_needs_a_fit_says_so(seeded, cli, tmp_path):
     for command in (["render", "--video"], ["evaluate", "--scenes"]):
         status, said = cli(*command, seeded, "--to", tmp_path)
         assert (status, "run `splatlabel reconstruct`" in said) == (2, True)
+
+
+def test_dagster_shows_each_logs_fit_or_its_failure(own, tmp_path):
+    (tmp_path / "s.yaml").write_text(json.dumps({"compute": {"runner": "inline"}, "reconstruct": QUICK}))
+    labeler = Labeler(source="unused", out=str(own), config=str(tmp_path / "s.yaml"))
+    both = {"dagster/asset_partition_range_start": LOG, "dagster/asset_partition_range_end": "unlabelled"}
+    with DagsterInstance.ephemeral(settings={"telemetry": {"enabled": False}}) as instance:
+        instance.add_dynamic_partitions("logs", [LOG, "unlabelled"])
+        options = {"instance": instance, "resources": {"labeler": labeler}, "tags": both, "raise_on_error": False}
+        assert not materialize([reconstruction], **options).success
+        assert instance.get_materialized_partitions(AssetKey("fitted_splats")) == {LOG}
+    assert current(own).fit["passes"] == 1
+
+
+def test_an_output_in_s3_is_fitted_from_a_moved_source(drive, seeded, bucket, upload, cli, draw, tmp_path):
+    out, source = upload(seeded, f"{bucket}/out"), upload(seeded.parent / "source", f"{bucket}/moved")
+    (tmp_path / "s.yaml").write_text(json.dumps({"reconstruct": QUICK}))
+    assert cli("reconstruct", out, "--source", source, "--runner", "inline", "--config", tmp_path / "s.yaml")[0] == 0
+    assert current(out).fit
+    assert draw(out, [view_of(drive.log.frames[0].images[0])]) == (0, f"Pictures: 1, in {tmp_path / 'pictures'}\n")
+
+
+@pytest.mark.parametrize("frames", [1, 2])
+def test_a_log_of_hardly_any_frames_is_fitted(frames, label, tmp_path):
+    detections = save_drives([simulate(2, frames=frames, image_width=96, cameras=1)], tmp_path / "source")
+    label(tmp_path / "source", tmp_path / "out", detections=detections)
+    assert fit(tmp_path / "out", **QUICK, novel_depth=True, restorer="learnt") == 0
+    assert Renderer(tmp_path / "out").scene.document.fitted
