@@ -1,7 +1,8 @@
 """Tell Dagster how each log of a run ended. A step's own result would stand for all of its logs, or for none."""
 
+import time
 from base64 import b64encode
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -24,6 +25,7 @@ from ..storage.output import Output
 
 POOL = "ray"  # of the steps that take Ray's actors
 PLAN_TAG, NIGHTLY_TAG = "splatlabel/plan", "splatlabel/nightly"
+PROGRESS_EVERY_S = 60
 Metadata = dict[str, Any]
 
 
@@ -53,6 +55,18 @@ def label_metadata(output: Output, facts: Mapping[str, Any]) -> Metadata:
     return metadata | {"seconds": facts["seconds"], "lineage": lineage}
 
 
+def _with_progress_logged(context: AssetExecutionContext, events: Iterable[Event]) -> Iterator[Outcome]:
+    reported = time.monotonic()
+    for event in events:
+        if isinstance(event, Outcome):
+            yield event
+        elif time.monotonic() - reported < PROGRESS_EVERY_S:
+            continue
+        else:
+            context.log.info("%s", event)
+        reported = time.monotonic()
+
+
 def report_outcomes(
     context: AssetExecutionContext,
     events: Generator[Event, None, None],
@@ -65,7 +79,7 @@ def report_outcomes(
     """
     outcomes = []
     with closing(events):
-        for outcome in (event for event in events if isinstance(event, Outcome)):
+        for outcome in _with_progress_logged(context, events):
             outcomes.append(outcome)
             log = context.log.error if outcome.is_bad else context.log.info
             log("%s", "\n".join([*outcome_lines(outcome), outcome.trace]).strip())

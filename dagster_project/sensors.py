@@ -79,9 +79,10 @@ def launch_planned(context: RunStatusSensorContext) -> Iterator[RunRequest]:
     tags = {PLAN_TAG: plan.run_id[:8]} | {
         tag: plan.tags[tag] for tag in (NIGHTLY_TAG, "dagster/priority") if tag in plan.tags
     }
+    resources = {name: config for name, config in plan.run_config.items() if name == "resources"}  # as launched
     keys = logs.get_partition_keys(dynamic_partitions_store=context.instance)
     for number, batch in enumerate(range_tags(keys, set(due.value if due else ()))):
-        yield RunRequest(f"{plan.run_id}/{number}", tags=tags | batch)
+        yield RunRequest(f"{plan.run_id}/{number}", resources, tags=tags | batch)
 
 
 @run_failure_sensor(default_status=RUNNING)

@@ -23,6 +23,7 @@ MEMORY_PER_WORKER = 6 << 30
 START_TIMEOUT_S = 300  # Ray retries a worker that cannot start for ever. Only a cluster may rightly keep us waiting.
 ATTEMPTS = 3  # an actor may be lost with its node, but a log that loses three is the cause
 EXCHANGE_S = 0.25
+WAITING = "waiting for a Ray worker"
 
 
 @dataclass(frozen=True)
@@ -111,12 +112,14 @@ class Pool:
                     is_planned = step is None
                     if isinstance(step, Task):
                         self.queue.append(Ticket(step))
-                        yield Progress(step.log_id, "waiting for a worker")
+                        yield Progress(step.log_id, WAITING)
                     elif step:
                         yield step
                 self._staff(is_planned)
                 if self.members:
                     ready, _ = ray.wait(list(self.members), timeout=1 if is_full else 0)
+                    if not ready and is_full and self.queue:  # no actor has started yet
+                        yield Progress(self.queue[0].task.log_id, WAITING)
                     for call in ready:
                         yield from self._hear(call)
         finally:

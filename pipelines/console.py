@@ -108,7 +108,7 @@ def follow(events: Iterable[Event], logs: int) -> list[Outcome]:
             bars.update(tasks[event.log_id][1], completed=event.done)
             if not console.is_terminal and time.monotonic() - reported > QUIET_REPORT_EVERY_S:
                 reported = time.monotonic()
-                console.out(f"{event.log_id}: {event.stage}" + f" {event.done}/{event.total}" * bool(event.total))
+                console.out(event)
     return outcomes
 
 
@@ -126,7 +126,7 @@ def summary(outcomes: Sequence[Outcome], out: str) -> str:
     if statuses["stopped"]:
         lines.append(f"Not labelled: {outcomes[-1].detail}")
     if outdated := sum(outcome.outdated for outcome in outcomes):
-        lines.append(f"{outdated} logs have the labels of other weights or code; `splatlabel backfill` relabels them")
+        lines.append(f"Labelled by other weights or code: {outdated}. Only `splatlabel backfill` redoes those.")
     if statuses["planned"]:
         lines.append(f"Estimate: {estimate(outcomes)}")
     if statuses["published"] or statuses["unchanged"]:

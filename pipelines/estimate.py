@@ -8,7 +8,7 @@ from ..storage.ledger import Run
 from .task import Outcome
 
 # For a new output: those of nuScenes' scene-0103 on one CPU core.
-FIRST_RATES = {"image_s": 0.8, "frame_s": 0.4, "filter_s": 0.03, "written": 8e5, "frames": 5e-7, "images": 3e-6}
+FIRST_RATES = {"image_s": 0.8, "frame_s": 0.4, "filter_s": 0.03, "written": 1e6, "frames": 6e-7, "images": 4e-6}
 FILTER_STAGES = ("filter", "publish")
 
 

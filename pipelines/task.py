@@ -24,6 +24,9 @@ class Progress:
     done: int = 0
     total: int | None = None
 
+    def __str__(self) -> str:
+        return f"{self.log_id}: {self.stage}" + f" {self.done}/{self.total}" * bool(self.total)
+
 
 @dataclass(frozen=True)
 class Outcome:

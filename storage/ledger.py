@@ -168,7 +168,10 @@ class Ledger:
             fields = self.output.version(report.log_id, shown).model_dump(include=set(Summary.model_fields))
             summary = Summary.model_validate(fields | {"origin": manifest.origin})
         standing = standing.model_copy(update={"seal": seal, "setback": report.standing.setback})
-        return report.model_copy(update={"standing": standing, "version": summary})
+        run = report.run
+        if manifest and manifest.history and not run:
+            run = Run(run_id=manifest.history[-1].run_id, time=manifest.history[-1].time, seconds={}, amounts={})
+        return report.model_copy(update={"standing": standing, "version": summary, "run": run})
 
     def _stamps(self) -> dict[str, Stamp]:
         listings = self.each(self.store.walk, ("manifests", *TABLES))
