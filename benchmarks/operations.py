@@ -12,7 +12,6 @@ import os
 import random
 import resource
 import shutil
-import signal
 import subprocess
 import sys
 import threading
@@ -83,7 +82,7 @@ def dagster(folder: Path, *options: str) -> Iterator[None]:
             wait_for(lambda: node("partitionKeys")["partitionKeys"])
             yield
         finally:
-            ui.send_signal(signal.SIGINT)
+            ui.terminate()
 
 
 def backfill(folder: Path) -> None:

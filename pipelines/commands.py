@@ -1,6 +1,7 @@
 """What each command does. Each imports its own dependencies, and returns its exit status."""
 
 import os
+import signal
 import sys
 import uuid
 from argparse import Namespace
@@ -235,4 +236,5 @@ def ui(args: Namespace) -> int:
         addresses | {"preset": args.preset} | ({"ray": args.ray} if args.ray else {}), args.port
     )
     print(f"Dagster: http://127.0.0.1:{args.port}   (its history is in {variables['DAGSTER_HOME']})", flush=True)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a script's `&` ignores it, and Dagster then ignores SIGTERM too
     os.execve(command[0], command, os.environ | variables)

@@ -1,5 +1,6 @@
 """Takes a log through the stages of labeling, and leaves out those whose result is known."""
 
+import ctypes
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -107,6 +108,7 @@ class Worker:
             if recipe.until != "publish":
                 return Outcome(name, "prepared", lost=files.lost)
             raw = yield from self._infer(inputs, log, detections)
+            _return_freed_memory()
             written = save_scene(self.output.store, scene_file(name, scene_key), raw)
         yield Progress(name, "filter")
         raw = replace(raw, scene=filter_scene(raw.scene, recipe.calibration, recipe.settings.filter.floor))
@@ -201,6 +203,12 @@ class Worker:
         check_scene(scene)
         cameras = {image.sensor for frame in log.frames for image in frame.images if image.path in detections}
         return RawScene(scene, agreement, sorted(cameras))
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the models' many small blocks, and the large arrays of publishing would come on top of them."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _on_frames(inputs: Inputs, log: DriveLog) -> Boxes | None:
