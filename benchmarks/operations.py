@@ -126,7 +126,7 @@ def backfill(folder: Path) -> None:
 
 def kills(folder: Path) -> None:
     source, out, rng, done = folder / "source", folder / "out", random.Random(0), threading.Event()
-    save_fleet(100, source)
+    save_fleet(30, source)
     subprocess.run(label(source, folder / "clean", "--denoiser", "off"), check=True, capture_output=True)
     whole = {
         top: Counter(pyarrow.dataset.dataset(folder / "clean" / top).to_table()["log_id"].to_pylist()) for top in TABLES

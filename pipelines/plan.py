@@ -1,5 +1,6 @@
 """Decide what each log of a source needs, without opening a sensor file or loading a model."""
 
+import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -88,6 +89,7 @@ class Plan:
         self.recipe = make_recipe(request)
         if request.mode == "nightly":
             self._check_pin()
+            named = named if request.log_ids else self._worth_a_look(named)
         self._forgotten = self.output.forgotten()
         entries = self.source.entries(named)
         self._entries = {published_id(settings, log_id): (log_id, entries[log_id]) for log_id in named}
@@ -112,6 +114,14 @@ class Plan:
         if prefix and not chosen:
             raise BadInput(f"{self.source.address}: no log's id starts with {prefix}; the first is {known[0]}")
         return chosen, gone
+
+    def _worth_a_look(self, log_ids: list[str]) -> list[str]:
+        settings = self.request.settings
+        if settings.discovery.recheck_days is None:
+            return log_ids
+        since_s = time.time() - settings.discovery.recheck_days * 86_400
+        old = {name for name, stamp in self.ledger.report_stamps().items() if stamp.changed_s < since_s}
+        return [log_id for log_id in log_ids if published_id(settings, log_id) not in old]
 
     def _is_selected(self, name: str) -> bool:
         selection, start = self.request.selection, self._entries[name][1].start

@@ -67,6 +67,9 @@ class DiscoverySettings(Section):
         default=15.0, ge=0, description="An upload counts as over once no file has arrived for this long"
     )
     unfinished_hours: float = Field(default=24.0, ge=0, description="The same, for a log that visibly lacks a part")
+    recheck_days: float | None = Field(
+        default=None, ge=0, description="A night looks for changes only in logs tried this recently; by default in all"
+    )
 
 
 class ReconstructSettings(Section):

@@ -94,6 +94,8 @@ def test_a_night_takes_only_finished_uploads_that_are_new_or_changed(fleet, labe
     assert night() == ["unchanged", "unchanged", "unchanged", "skipped"]
     shutil.copytree(source.root / "samples/log-002/LIDAR_TOP", source.root / "samples/log-003/LIDAR_TOP")
     assert night()[3] == "published"
+    (tmp_path / "status/log-002.json").unlink()
+    assert night({"discovery": {"quiet_minutes": 0, "recheck_days": 0}}) == ["unchanged"]
 
 
 def test_discovery_waits_for_missing_files(fleet, tmp_path):

@@ -18,11 +18,14 @@ from dagster import (
     instance_for_test,
     materialize,
 )
+from dagster._core.remote_origin import RegisteredCodeLocationOrigin, RemoteRepositoryOrigin
+from dagster._core.test_utils import create_run_for_test
 from splatlabel.dagster_project import overview
 from splatlabel.dagster_project.assets import labeling
 from splatlabel.dagster_project.definitions import defs
 from splatlabel.dagster_project.jobs import plan_logs
 from splatlabel.dagster_project.partitions import range_tags
+from splatlabel.dagster_project.reporting import PLAN_TAG
 from splatlabel.dagster_project.resources import Labeler
 from splatlabel.dagster_project.sensors import register_logs
 from splatlabel.storage.errors import BadInput
@@ -41,7 +44,7 @@ BOTH_LOGS = {"dagster/asset_partition_range_start": "sim-1", "dagster/asset_part
 
 @pytest.fixture
 def instance():
-    with instance_for_test({"telemetry": {"enabled": False}}) as instance:
+    with instance_for_test({"telemetry": {"enabled": False}, "run_queue": {"max_concurrent_runs": 1}}) as instance:
         instance.add_dynamic_partitions("logs", ["sim-1", "sim-2"])
         yield instance
 
@@ -96,6 +99,22 @@ def test_a_held_log_fails_its_check_and_is_not_materialized(own_archive, instanc
     failed = [each for entry in entries if not (each := entry.dagster_event.event_specific_data).passed]
     assert ("sim-2", "camera_lidar", "ERROR") in [(e.partition, e.check_name, e.severity.value) for e in failed]
     assert (result.success, instance.get_materialized_partitions(LABELS)) == (False, {"sim-1"})
+
+
+def test_a_run_that_stops_cancels_the_rest_of_its_backfill(fleet, instance, tmp_path):
+    source, origin = fleet(2), RemoteRepositoryOrigin(RegisteredCodeLocationOrigin("here"), "repository")
+    source.mistime("log-000")
+    labeler, queued = inline_labeler(source, tmp_path), {"status": DagsterRunStatus.QUEUED}
+    (tmp_path / "s.yaml").write_text((tmp_path / "s.yaml").read_text() + "\nchecks: {stop_after_held: 1}")
+    instance.add_dynamic_partitions("logs", ["log-000", "log-001"])
+    waiting = [
+        create_run_for_test(instance, tags={PLAN_TAG: plan}, remote_job_origin=origin.get_job_origin("job"), **queued)
+        for plan in ("ours", "another")
+    ]
+    (tags,) = range_tags(["log-000", "log-001"], {"log-000", "log-001"})
+    options = {"instance": instance, "resources": {"labeler": labeler}, "raise_on_error": False}
+    assert not materialize([labeling], tags=tags | {PLAN_TAG: "ours"}, **options).success
+    assert [instance.get_run_by_id(run.run_id).status.value for run in waiting] == ["CANCELED", "QUEUED"]
 
 
 def test_a_forgotten_log_leaves_dagster_too(archive, instance, tmp_path):
