@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 from itertools import chain
 
 from ..storage.errors import BadInput
+from ..storage.ledger import FEW_LOGS
 from .cluster import ray_session
 from .host import Host
 from .plan import Plan, Request
@@ -47,19 +48,23 @@ def _why_stop(recent: Sequence[Outcome], max_held: int) -> str:
 
 def run(plan: Plan) -> Generator[Event, None, None]:
     """Label the plan's logs, and record how each ended."""
-    settings, waiting, cause = plan.request.settings, dict.fromkeys(plan.log_ids), ""
+    settings, waiting, cause, made = plan.request.settings, dict.fromkeys(plan.log_ids), "", 0
     recent: deque[Outcome] = deque(maxlen=RECENT_OUTCOMES)
     with closing(execute(plan.steps(), len(waiting), settings.compute, plan.request.mode != "nightly")) as events:
         for event in events:
             if isinstance(event, Outcome):
                 event = _recorded(plan, event)
                 del waiting[event.log_id]
+                made += bool(event.seconds) and event.status != "planned"
                 if event.checks or (event.status == "failed" and not event.lasting):
                     recent.append(event)
                     cause = _why_stop(recent, settings.checks.stop_after_held)
             yield event
             if cause:
                 break
+    if made > FEW_LOGS:  # else the next plan would read all their reports
+        with suppress(OSError):
+            plan.ledger.indexed(plan.log_ids, write=True)
     yield from (Outcome(log_id, "stopped", cause) for log_id in waiting)
 
 

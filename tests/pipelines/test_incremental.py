@@ -6,7 +6,7 @@ from datetime import date
 
 import pytest
 from splatlabel.models.detector import Detector
-from splatlabel.pipelines import recipe, worker
+from splatlabel.pipelines import recipe, run, worker
 from splatlabel.pipelines.discovery import new_logs
 from splatlabel.pipelines.host import Host
 from splatlabel.pipelines.plan import Plan, Request, Selection
@@ -137,9 +137,9 @@ def test_a_backfill_selects_and_its_dry_run_estimates_from_earlier_logs(fleet, l
 
 def test_planning_many_finished_logs_reads_only_the_index(fleet, label, rows, tmp_path, monkeypatch):
     source, read, reads = fleet(3), FolderStore.read, []
-    monkeypatch.setattr(ledger, "FEW_LOGS", 1)
-    for _ in range(2):
-        label(source, tmp_path)
+    for module in (ledger, run):
+        monkeypatch.setattr(module, "FEW_LOGS", 1)
+    label(source, tmp_path)
     before = rows(tmp_path)
     monkeypatch.setattr(
         FolderStore, "read", lambda store, key, *a: reads.append(store.url(key)) or read(store, key, *a)
