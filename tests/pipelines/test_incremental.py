@@ -119,14 +119,14 @@ def test_a_night_refuses_another_model_than_the_pinned_one(archive, own_output, 
 
 
 def test_a_backfill_selects_and_its_dry_run_estimates_from_earlier_logs(fleet, label, tmp_path):
-    source = fleet(12)  # from 2023-11-14
+    source = fleet(12)  # from 2023-11-15
 
     def chosen(**selection):
         return list(label(source, tmp_path, dry_run=True, mode="backfill", selection=Selection(**selection)))
 
-    assert chosen(since=date(2023, 11, 16), until=date(2023, 11, 17)) == ["log-002", "log-003"]
+    assert chosen(since=date(2023, 11, 17), until=date(2023, 11, 18)) == ["log-002", "log-003"]
     assert chosen(prefix="log-01") == ["log-010", "log-011"]
-    assert chosen(prefix="log-01", until=date(2023, 11, 24)) == ["log-010"]
+    assert chosen(prefix="log-01", until=date(2023, 11, 25)) == ["log-010"]
     done = label(source, tmp_path, "log-000")["log-000"]
     planned = label(source, tmp_path, "log-001", dry_run=True)["log-001"]
     assert planned.amounts["read_bytes"] == sum(p.stat().st_size for p in source.root.glob("samples/log-001/*/*"))
