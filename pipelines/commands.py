@@ -146,6 +146,7 @@ def render(args: Namespace) -> int:
 
 
 def _evaluate_scenes(args: Namespace) -> int:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it lists the unused tensors of each model
     from .console import print_table
     from .evaluation.scenes import SceneTest, evaluate_scenes
     from .settings import load_settings
@@ -154,7 +155,10 @@ def _evaluate_scenes(args: Namespace) -> int:
     test = SceneTest(args.truth, args.shift, args.samples, args.lanes, load_settings(args.config).detector.model)
     report = evaluate_scenes(args.out, args.log, test, to)
     for log_id, groups in report["logs"].items():
-        print_table(log_id, groups)
+        print(f"\n{log_id}", end="")
+        print_table(
+            "", {name: {kind: row[name] for kind, row in groups.items()} for name in groups[next(iter(groups))]}
+        )
     print(*report["not_measured"], f"Report and pictures: {to.address}", sep="\n")
     return 0
 

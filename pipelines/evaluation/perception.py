@@ -10,10 +10,15 @@ from jaxtyping import Float
 from numpy import ndarray
 from torch.nn import functional as F
 
+from ...models.precision import fast_dtype
 from ...models.reconstruct.losses import Picture
 from ...storage.hub import weights_of
 
 VGG, INCEPTION = "timm/vgg16.tv_in1k", "timm/inception_v3.tv_in1k"
+
+
+def _quickly(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, fast_dtype(device), enabled=fast_dtype(device) != torch.float32)
 
 
 class Lpips:
@@ -29,7 +34,8 @@ class Lpips:
 
     @torch.inference_mode()
     def __call__(self, a: Picture, b: Picture) -> float:
-        return float(self.network(a[None], b[None], normalize=True))
+        with _quickly(a.device):
+            return float(self.network(a[None], b[None], normalize=True))
 
 
 class InceptionFeatures:
@@ -42,4 +48,5 @@ class InceptionFeatures:
     @torch.inference_mode()
     def __call__(self, picture: Picture) -> Float[ndarray, " 2048"]:
         square = F.interpolate(picture[None], (299, 299), mode="bilinear", antialias=True)
-        return np.asarray(self.network(2 * square - 1)[0].cpu())
+        with _quickly(picture.device):
+            return np.asarray(self.network(2 * square - 1)[0].float().cpu())

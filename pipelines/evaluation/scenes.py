@@ -36,6 +36,7 @@ from .perception import InceptionFeatures, Lpips
 
 DEPTH_RANGE_M = 60.0
 _ON_GROUND_M, _ROWS_SHOWN = 0.15, 6
+KINDS = ("fitted", "withheld", "shifted", "photos")
 COLUMNS = ("views", "PSNR", "SSIM", "LPIPS", "FID", "moving PSNR", "depth RMSE", "NTA-IoU", "NTL-IoU")
 
 
@@ -73,7 +74,7 @@ def _bytes(picture: Picture) -> ndarray:
 
 
 class LogTest:
-    """`seen` collects the values of each kind of view: fitted, withheld and shifted."""
+    """`seen` collects the values of each kind of view."""
 
     def __init__(self, renderer: Renderer, test: SceneTest, networks: Networks) -> None:
         self.renderer, self.test, self.networks, self.labelled = renderer, test, networks, renderer.scene.piece()
@@ -101,8 +102,11 @@ class LogTest:
         networks = self.networks
         if networks.inception:
             values["features"].append([networks.inception(picture), networks.inception(photo.colour)])
-        if networks.detector and len(boxes := metrics.vehicles_in(view, self.labelled)):
-            values["NTA-IoU"] += metrics.agent_overlaps(boxes, networks.detector([_bytes(picture)])[0]).tolist()
+        self._agents(values, view, picture)
+
+    def _agents(self, values: dict[str, list[Any]], view: View, picture: Picture) -> None:
+        if self.networks.detector and len(boxes := metrics.vehicles_in(view, self.labelled)):
+            values["NTA-IoU"] += metrics.agent_overlaps(boxes, self.networks.detector([_bytes(picture)])[0]).tolist()
 
     def _on_path(self, kind: str, painter: Painter, photo: Photo, is_sample: bool) -> Picture:
         (picture, rendering), true, values = painter.paint(photo.view), photo.colour, self.seen[kind]
@@ -135,6 +139,9 @@ class LogTest:
             shown.append(picture)
             if is_sample and kind == "fitted":
                 self._by_networks(values, view, picture, photo)
+        if is_sample and kind == "fitted":  # what the detector makes of a perfect render
+            self.seen["photos"]["views"].append(1)
+            self._agents(self.seen["photos"], photo.view, photo.colour)
         if is_shown and (is_sample or not self.test.samples):
             self.rows[kind].append(_bytes(torch.cat(shown, 2)))
 
@@ -159,7 +166,7 @@ class LogTest:
             return float(part / whole) if whole else None
 
         table = {}
-        for kind, values in sorted(self.seen.items(), key=lambda item: item[0] == "shifted"):
+        for kind, values in sorted(self.seen.items(), key=lambda item: KINDS.index(item[0])):
             row: dict[str, Any] = {name: float(np.mean(values[name])) if values[name] else None for name in COLUMNS}
             moving, depth, features = ratio(values["moving"]), ratio(values["depth"]), np.array(values["features"])
             table[kind] = row | {
