@@ -99,12 +99,11 @@ class Reconstruction(Task):
         for number, part in enumerate(parts):
             name = f"{FITTED}/{number:03}"
             if not store.stamp(f"{self.folder}/{name}/{SCENE}"):
-                progress = Progress(self.log_id, "fit", done, total)
-                piece = yield from self._fit(
-                    host, cut(whole, part.frames), part, f"{self.folder}/{number}.safetensors", progress
-                )
+                progress, checkpoint = Progress(self.log_id, "fit", done, total), f"{self.folder}/{number}.safetensors"
+                piece = yield from self._fit(host, cut(whole, part.frames), part, checkpoint, progress)
                 for file, data in piece_files(piece, scene.document, part.frames):
                     store.write(f"{self.folder}/{name}/{file}", data)
+                store.write(checkpoint, b"")  # frees its room, also for a worker that may not delete
             done += self._steps(part)
             pieces.append(FittedPiece(file=f"{name}/{SCENE}", from_ns=part.from_ns, until_ns=part.until_ns))
         yield Progress(self.log_id, "publish")
