@@ -49,7 +49,7 @@ def _check(view: WantedView) -> None:
         raise ValueError("intrinsics must be [[fx, 0, cx], [0, fy, cy], [0, 0, 1]]")
     if view.width * view.height > MAX_VIEW_PIXELS:
         raise ValueError(f"{view.width} x {view.height} pixels are over the limit of {MAX_VIEW_PIXELS:,}")
-    if {"", ".", ".."} & set(view.name.replace("\\", "/").split("/")) or not view.name.isprintable():
+    if {"", ".", ".."} & set(view.name.replace("\\", "/").split("/")) or min(view.name) < " ":
         raise ValueError("its name is not that of a file in the folder")
 
 

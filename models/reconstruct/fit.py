@@ -53,13 +53,8 @@ class Fit(nn.Module):
 
     def __init__(self, seeded: Piece, photos: Sequence[Photo], sweeps: Sweeps, recipe: Recipe) -> None:
         super().__init__()
-        self.route, self.photos, self.recipe, self.names, self.done = (
-            seeded.route,
-            photos,
-            recipe,
-            list(seeded.objects),
-            0,
-        )
+        self.route, self.names = seeded.route, list(seeded.objects)
+        self.photos, self.recipe, self.done = photos, recipe, 0
         self.device, seeder = photos[0].pixels.device, Seeder(seeded, photos)
         self.mounts = {photo.view.camera: photo.ego_from_camera for photo in photos}
         self.by_name = {name: self._camera(name, seeder) for name in self.mounts}
@@ -73,16 +68,13 @@ class Fit(nn.Module):
         rows = seeder.rows(sweeps, {name: camera.body for name, camera in self.by_name.items()}, recipe.gaussians)
         self.first_count = len(rows)
         self.optimiser = Optimiser(Field(chunked(torch.from_numpy(rows).to(self.device))[0]))
-        self.novel: list[tuple[View, Depths]] = []
-        self.sources: list[Photo] = []
+        self.novel: list[tuple[Photo, View, Depths]] = []
         self.restored: list[Tensor] = []
         if recipe.novel_depth or recipe.restore:
             cloud = seeder.static_cloud(sweeps)
             for photo, view in shifted_views(photos, self.route, cloud, len(photos)):
-                self.novel.append(
-                    (view, static_depths(view, cloud[: len(cloud) * recipe.novel_depth], self.motion, self.device))
-                )
-                self.sources.append(photo)
+                depths = static_depths(view, cloud if recipe.novel_depth else cloud[:0], self.motion, self.device)
+                self.novel.append((photo, view, depths))
         groups = {
             "shared": [camera.shared for camera in self.by_name.values()],
             "own": [state for camera in self.by_name.values() for state in camera.own],
@@ -149,7 +141,7 @@ class Fit(nn.Module):
             self._restore()
 
     def _novel_step(self, index: int) -> None:
-        view, depths = self.novel[index]
+        _, view, depths = self.novel[index]
         drawn = self._draw(view, deformed=bool(self.restored))
         loss = _DEPTH_WEIGHT * depth_error(drawn.rendering, depths)
         if self.restored:
@@ -159,7 +151,7 @@ class Fit(nn.Module):
     @torch.no_grad()
     def _restore(self) -> None:
         self.restored, restore = [], self.recipe.restore
-        for (view, _), photo in zip(self.novel, self.sources, strict=True):
+        for photo, view, _ in self.novel:
             picture = self._draw(view, deformed=True).picture.clamp(0, 1)
             mended = restore(picture, photo.colour) if callable(restore) else self.restorer(picture[None])[0]  # type: ignore[misc]
             if mended.shape != picture.shape or not mended.isfinite().all():
@@ -185,10 +177,9 @@ class Fit(nn.Module):
         for key, value in under("adam/").items():
             state.setdefault(int(key.partition("/")[0]), {})[key.partition("/")[2]] = value
         self.adam.load_state_dict(self.adam.state_dict() | {"state": state})
-        table, self.optimiser.moments, self.optimiser.tally = (
-            tensors[name].to(self.device) for name in ("table", "moments", "tally")
-        )
-        self.optimiser.field, self.done = Field(table), int(tensors["done"])
+        table, moments, tally = (tensors[name].to(self.device) for name in ("table", "moments", "tally"))
+        self.optimiser.field, self.optimiser.moments, self.optimiser.tally = Field(table), moments, tally
+        self.done = int(tensors["done"])
 
     def piece(self) -> Piece:
         rows = self.optimiser.field.living().cpu().numpy()

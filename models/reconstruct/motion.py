@@ -36,7 +36,9 @@ def settled(track: Track, frames: slice) -> Track:
     if not is_still(track):
         return track
     best = np.argsort(track.scene_from_box[:, 2, 3])[len(track.frame) // 2]
-    frame = track.frame if track.category == "pedestrian" else np.arange(frames.start, frames.stop)
+    frame = (
+        track.frame if track.category == "pedestrian" or len(track.frame) == 1 else np.arange(frames.start, frames.stop)
+    )
     rows = np.full(len(frame), best)
     score = np.interp(frame, track.frame, track.score, 0, 0)
     return Track(track.category, frame, track.scene_from_box[rows], track.size_m[rows], score)

@@ -28,7 +28,7 @@ from .field import (
 
 _BETAS, _EPSILON = (0.8, 0.99), 1e-12
 # Step sizes, for means in pixels.
-_RATES = {"mean": 0.7, "scale": 0.08, "rotation": 0.035, "opacity": 0.22, "rgb": 0.012}
+_RATES = (MEAN, 0.7), (SCALE, 0.08), (ROTATION, 0.035), (slice(OPACITY, OPACITY + 1), 0.22), (RGB, 0.012)
 _LEAST_PX, _MOST_PX = 0.25, 25.0
 _FAINTEST = -3.5  # logit
 _SPLIT_FROM_PX = 0.8
@@ -39,12 +39,9 @@ def _rules(progress: float) -> Float[ndarray, "4 parts 16"]:
     """Step sizes, lower bounds, upper bounds, and which columns of a step are in pixels. Scale bounds are in pixels."""
     rules, slowing = np.zeros((4, FIRST_OBJECT + 1, COLUMNS), np.float32), 0.08 ** (progress**2)
     rate, low, high, in_pixels = rules
-    rate[:, MEAN], rate[:, SCALE], rate[:, ROTATION] = (
-        _RATES["mean"] * 0.1**progress,
-        _RATES["scale"],
-        _RATES["rotation"],
-    )
-    rate[:, OPACITY], rate[:, RGB] = _RATES["opacity"], _RATES["rgb"]
+    for columns, first in _RATES:
+        rate[:, columns] = first
+    rate[:, MEAN] *= 0.1**progress
     rate *= slowing
     low[:], high[:], in_pixels[:, MEAN] = -1e30, 1e30, 1
     low[:, SCALE], high[:, SCALE] = np.log(_LEAST_PX), np.log(_MOST_PX)
@@ -75,10 +72,8 @@ def _step_on_cpu(
         store(moments, 2 * row + 1, second)
         part, pixel_m = min(int(table[row, PART]), parts - 1), table[row, PIXEL_M]
         rate = load(rules, part) * if_above(load(rules, 3 * parts + part), 0.0, pixel_m, 1.0)
-        value, shift = (
-            load(table, row) - rate * first / (root(second / tally[row, _STEPS]) + _EPSILON),
-            load(_IS_SCALE, 0) * np.log(pixel_m),
-        )
+        value = load(table, row) - rate * first / (root(second / tally[row, _STEPS]) + _EPSILON)
+        shift = load(_IS_SCALE, 0) * np.log(pixel_m)
         low, high = load(rules, parts + part) + shift, load(rules, 2 * parts + part) + shift
         store(table, row, if_above(value, high, high, if_above(low, value, low, value)))
 
@@ -94,15 +89,11 @@ def _step_in_torch(
     first, second = moments[row, 0].lerp(g, 1 - b1), moments[row, 1].lerp(g * g, 1 - b2)
     rate, low, high, in_pixels = rules[:, value[:, PART].long().clamp(max=FIRST_OBJECT)]
     pixel_m = value[:, PIXEL_M, None]
-    step = (
-        rate * torch.where(in_pixels > 0, pixel_m, 1.0) * first / ((second / counts[:, _STEPS, None]).sqrt() + _EPSILON)
-    )
+    rate = rate * torch.where(in_pixels > 0, pixel_m, 1.0)
+    value = value - rate * first / ((second / counts[:, _STEPS, None]).sqrt() + _EPSILON)
     shift = g.new_tensor(_IS_SCALE) * pixel_m.log()
-    table[row], moments[row], tally[row] = (
-        (value - step).clamp(low + shift, high + shift),
-        torch.stack([first, second], 1),
-        counts,
-    )
+    table[row] = value.clamp(low + shift, high + shift)
+    moments[row], tally[row] = torch.stack([first, second], 1), counts
 
 
 class Optimiser:
@@ -125,9 +116,8 @@ class Optimiser:
         rows, tally = self.field.table.view(-1, COLUMNS), self.tally
         kept = (rows[:, OPACITY] > torch.where(rows[:, PART] == GROUND, DEAD, _FAINTEST)).nonzero()[:, 0]
         longest, axis = rows[:, SCALE].max(1)
-        need = (
-            tally[:, _PULL] / tally[:, _VIEWS].clamp(min=1).sqrt() * (longest.exp() > _SPLIT_FROM_PX * rows[:, PIXEL_M])
-        )[kept]
+        is_large = longest.exp() > _SPLIT_FROM_PX * rows[:, PIXEL_M]
+        need = (tally[:, _PULL] / tally[:, _VIEWS].clamp(min=1).sqrt() * is_large)[kept]
         chosen = need.topk(max(min(count - len(kept), int((need > 0).sum()) // 5), 0), sorted=False).indices
         source = torch.cat([kept, kept[chosen]])
         rows, halves = rows[source], torch.cat([chosen, torch.arange(len(kept), len(source), device=rows.device)])

@@ -52,6 +52,12 @@ def _blobs(mean: ndarray, scale: ndarray, rgb: ndarray | float, part: int, opaci
     return rows
 
 
+def _squares(corners: Float[ndarray, "n 2"], side: int) -> Float[ndarray, "m 2"]:
+    """The lattice points of a square at each corner."""
+    square = np.stack(np.meshgrid(np.arange(side), np.arange(side)), -1).reshape(-1, 2)
+    return np.reshape(corners[:, None] + square, (-1, 2))
+
+
 def _stays(rows: Rows, sweeps: Sweeps) -> ndarray:
     """What sweeps saw through is the trail of something that moved."""
     empty, taken = sum((sight.recurrence(rows, *one) for one in sweeps), np.zeros((len(rows), 2))).T
@@ -85,12 +91,9 @@ class Seeder:
         parts, flat_eyes, reach, inner = [], KDTree(self.eyes.data[:, :2]), _UNDER_EGO_M, 0.0
         while inner < SIGHT_M:
             step = 0.7 * reach * _GROUND_PX / self.focal_px
-            stencil = np.stack(np.meshgrid(*[np.arange(-2, 3)] * 2), -1).reshape(-1, 2)
-            side = int(reach / 2 / step) + 1
-            blocks = np.unique((np.floor(flat_eyes.data / step / side)[:, None] + stencil).reshape(-1, 2), axis=0)
-            xy = (
-                (blocks[:, None] * side + np.stack(np.meshgrid(*[np.arange(side)] * 2), -1).reshape(-1, 2)) * step
-            ).reshape(-1, 2)
+            side = int(reach / 2 / step) + 1  # of a block; those within two of a camera's cover the reach
+            blocks = np.unique(_squares(np.floor(flat_eyes.data / step / side) - 2, 5), axis=0)
+            xy = _squares(blocks * side, side) * step
             away = flat_eyes.query(xy)[0]
             xy, away = xy[(away >= inner) & (away < reach)], away[(away >= inner) & (away < reach)]
             apart, near = self.ground_at(xy)

@@ -74,6 +74,18 @@ def _place(y: int, x: int) -> tuple[int, int]:
 
 
 @inline
+def _blocks(ellipses: ndarray, i: int, left: int, top: int, columns: int, rows: int) -> tuple[int, int, int, int]:
+    x0, x1 = _span(ellipses[i, X] - left, ellipses[i, REACH_X], _BLOCK, -(-columns // _BLOCK))
+    y0, y1 = _span(ellipses[i, Y] - top, ellipses[i, REACH_Y], _BLOCK, -(-rows // _BLOCK))
+    return x0, x1, y0, y1
+
+
+@inline
+def _channels(ellipses: ndarray, i: int) -> tuple[float, float, float, float]:
+    return ellipses[i, CHANNELS], ellipses[i, CHANNELS + 1], ellipses[i, CHANNELS + 2], ellipses[i, CHANNELS + 3]
+
+
+@inline
 def _shape(ellipses: ndarray, i: int, left: int, top: int) -> tuple[Lanes, Lanes, Lanes, Lanes, Lanes, Lanes]:
     """The first block's offsets from the centre, the exponent's coefficients, and the opacity."""
     return (
@@ -108,15 +120,9 @@ def composite(
         state[:, 5] = 1
         for member in range(starts[tile], starts[tile + 1]):
             i = members[member]
-            x0, x1 = _span(ellipses[i, X] - left, ellipses[i, REACH_X], _BLOCK, -(-columns // _BLOCK))
-            y0, y1 = _span(ellipses[i, Y] - top, ellipses[i, REACH_Y], _BLOCK, -(-rows // _BLOCK))
+            x0, x1, y0, y1 = _blocks(ellipses, i, left, top, columns, rows)
             across, down, xx, xy, yy, opacity = _shape(ellipses, i, left, top)
-            c0, c1, c2, c3 = (
-                ellipses[i, CHANNELS],
-                ellipses[i, CHANNELS + 1],
-                ellipses[i, CHANNELS + 2],
-                ellipses[i, CHANNELS + 3],
-            )
+            c0, c1, c2, c3 = _channels(ellipses, i)
             for by in range(y0, y1):
                 dy = down + by * _BLOCK
                 for bx in range(x0, x1):
@@ -157,15 +163,9 @@ def _member_gradients(ellipses: ndarray, members: ndarray, starts: ndarray, imag
                 state[block, 5, lane], state[block, 6, lane] = 1, behind
         for member in range(starts[tile], starts[tile + 1]):
             i = members[member]
-            x0, x1 = _span(ellipses[i, X] - left, ellipses[i, REACH_X], _BLOCK, -(-columns // _BLOCK))
-            y0, y1 = _span(ellipses[i, Y] - top, ellipses[i, REACH_Y], _BLOCK, -(-rows // _BLOCK))
+            x0, x1, y0, y1 = _blocks(ellipses, i, left, top, columns, rows)
             across, down, xx, xy, yy, opacity = _shape(ellipses, i, left, top)
-            c0, c1, c2, c3 = (
-                ellipses[i, CHANNELS],
-                ellipses[i, CHANNELS + 1],
-                ellipses[i, CHANNELS + 2],
-                ellipses[i, CHANNELS + 3],
-            )
+            c0, c1, c2, c3 = _channels(ellipses, i)
             d0 = d1 = d2 = d3 = sx = sy = sxx = sxy = syy = s1 = pull = filled(0.0)
             seen = False
             for by in range(y0, y1):
