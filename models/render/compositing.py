@@ -64,7 +64,7 @@ def bin_into_tiles(ellipses: Float[ndarray, "n columns"], width: int, height: in
 
 @inline
 def _tile(turn: int, tiles: int, width: int) -> tuple[int, int, int]:
-    tile, across = turn * (_SCATTER if tiles % _SCATTER else 1) % tiles, -(-width // _TILE)
+    tile, across = int(np.int64(turn)) * (_SCATTER if tiles % _SCATTER else 1) % tiles, -(-width // _TILE)
     return tile, tile % across * _TILE, tile // across * _TILE
 
 
@@ -114,7 +114,7 @@ def composite(
     """Four channels, and alpha."""
     image = np.empty((5, height, width), np.float32)
     for turn in prange(len(starts) - 1):
-        tile, left, top = _tile(np.int64(turn), len(starts) - 1, width)
+        tile, left, top = _tile(turn, len(starts) - 1, width)
         columns, rows = min(_TILE, width - left), min(_TILE, height - top)
         state = np.zeros((_SIDE * _SIDE, 6, LANES), np.float32)
         state[:, 5] = 1
@@ -150,7 +150,7 @@ def _member_gradients(ellipses: ndarray, members: ndarray, starts: ndarray, imag
     _, height, width = image.shape
     out = np.zeros((len(members), LANES), np.float32)
     for turn in prange(len(starts) - 1):
-        tile, left, top = _tile(np.int64(turn), len(starts) - 1, width)
+        tile, left, top = _tile(turn, len(starts) - 1, width)
         columns, rows = min(_TILE, width - left), min(_TILE, height - top)
         # For each block: the five gradients, the light left, and the part of the loss that lies further back.
         state = np.zeros((_SIDE * _SIDE, 7, LANES), np.float32)
