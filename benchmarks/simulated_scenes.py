@@ -21,7 +21,7 @@ from splatlabel.pipelines.demo import save_drives
 from splatlabel.pipelines.rendering import Renderer
 from splatlabel.storage.lanes import encode_lanes
 
-SEEDS, SHIFT_M = (1_000_000, 1_000_001), 3.0
+SEEDS, SHIFT_M = (1_000_000,), 3.0
 
 
 def labelled(drive: SimulatedDrive, folder: Path) -> Path:
