@@ -78,7 +78,7 @@ class ReconstructSettings(Section):
         default=450_000,
         ge=1000,
         le=20_000_000,
-        description="At most so many in a piece; each takes about 1 KB of memory",
+        description="At most so many in a piece, which bounds the memory",
     )
     megapixels: float = Field(
         default=0.09, ge=0.001, le=16, description="Images are reduced to this; 0.09 is 400 x 225"
