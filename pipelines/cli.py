@@ -3,9 +3,8 @@
 import io
 import signal
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
-from datetime import date
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
@@ -13,87 +12,39 @@ from typing import Any
 
 from ..storage.errors import BadInput, redacted
 from . import commands
+from .arguments import (
+    CommandParser,
+    add_compute,
+    add_config,
+    add_denoiser,
+    add_dry_run,
+    add_evidence,
+    add_inputs,
+    add_logs,
+    add_out,
+    add_ray,
+    address,
+    day,
+    number,
+)
 
 DEMO_FOLDER = Path("splatlabel-demo")
 EXIT_STATUS = "Exit status: 0 all logs done, 1 some failed or were held back (the rest are published), 2 wrong usage."
 
 
-def _number(kind: Callable[[str], Any], low: float, high: float = float("inf")) -> Callable[[str], Any]:
-    def number(text: str) -> Any:
-        if not low <= kind(text) <= high:
-            raise ArgumentTypeError(f"{text} is not between {low} and {high}")
-        return kind(text)
-
-    return number
-
-
-def _address(text: str) -> str:
-    if not text.strip():  # an unset shell variable would otherwise mean the current folder
-        raise ArgumentTypeError("is empty")
-    return text
-
-
-def _day(text: str) -> date:
-    try:
-        return date.fromisoformat(text.strip())
-    except ValueError:
-        raise ArgumentTypeError(f"{text} is not a day like 2025-03-31") from None
-
-
-def _add_logs(parser: ArgumentParser) -> None:
-    parser.add_argument("--log", action="append", default=[], metavar="ID", help="only this log; may be repeated")
-
-
-def _add_config(parser: ArgumentParser) -> None:
-    parser.add_argument("--config", metavar="FILE", help="settings in YAML")
-
-
-def _add_denoiser(parser: ArgumentParser) -> None:
-    parser.add_argument("--denoiser", choices=("joint", "boxes-only", "off"), help="default: joint")
-
-
-def _add_inputs(parser: ArgumentParser) -> None:
-    _add_config(parser)
-    parser.add_argument("--preset", choices=("default", "fast"), default="default", help="fast looks at fewer frames")
-    _add_evidence(parser)
-
-
-def _add_evidence(parser: ArgumentParser) -> None:
-    parser.add_argument("--cache", metavar="DIR", help="for 2D detections; default: OUT/cache")
-    parser.add_argument("--detections", metavar="COCO.json", help="your own 2D boxes, in place of the detector")
-    parser.add_argument("--proposals", metavar="RESULTS", help="your own 3D boxes: a nuScenes submission, or Parquet")
-
-
-def _add_out(parser: ArgumentParser) -> None:
-    parser.add_argument("out", type=_address, metavar="OUT")
-
-
-def _add_dry_run(parser: ArgumentParser) -> None:
-    parser.add_argument("--dry-run", action="store_true", help="say what would be done, and write nothing")
-
-
-def _add_ray(parser: ArgumentParser) -> None:
-    parser.add_argument("--ray", metavar="ADDRESS", help="a Ray cluster; by default a local Ray is started")
-
-
-def _add_compute(parser: ArgumentParser) -> None:
-    _add_ray(parser)
-    parser.add_argument("--runner", choices=("ray", "inline"), help="inline runs in this process, without Ray")
-
-
 def _backfill(parser: ArgumentParser) -> None:
-    parser.add_argument("source", type=_address, metavar="SOURCE", help="drive logs: a folder, or s3://...")
-    parser.add_argument("--out", type=_address, required=True, help="a folder, or s3://...")
-    _add_logs(parser)
+    parser.add_argument("source", type=address, metavar="SOURCE", help="drive logs: a folder, or s3://...")
+    parser.add_argument("--out", type=address, required=True, help="a folder, or s3://...")
+    add_logs(parser)
     parser.add_argument("--prefix", default="", help="only logs whose id starts with this")
-    parser.add_argument("--since", type=_day, metavar="DAY", help="only logs recorded on this day (UTC) or later")
-    parser.add_argument("--until", type=_day, metavar="DAY", help="only logs recorded on this day or earlier")
+    parser.add_argument("--since", type=day, metavar="DAY", help="only logs recorded on this day (UTC) or later")
+    parser.add_argument("--until", type=day, metavar="DAY", help="only logs recorded on this day or earlier")
     parser.add_argument("--failed", action="store_true", help="only logs whose last try failed")
-    _add_inputs(parser)
-    _add_denoiser(parser)
+    add_inputs(parser)
+    add_denoiser(parser)
     parser.add_argument("--sensors", choices=("all", "camera"), default="all", help="only all is supported so far")
-    _add_dry_run(parser)
-    _add_compute(parser)
+    add_dry_run(parser)
+    add_compute(parser)
     parser.set_defaults(mode="backfill")
 
 
@@ -105,34 +56,34 @@ def _label(parser: ArgumentParser) -> None:
 
 
 def _status(parser: ArgumentParser) -> None:
-    _add_out(parser)
-    _add_logs(parser)
+    add_out(parser)
+    add_logs(parser)
     parser.add_argument("--json", action="store_true", help="for programs")
 
 
 def _compare(parser: ArgumentParser) -> None:
     _status(parser)
-    parser.add_argument("trial", type=_address, metavar="TRIAL", help="an output that the new model labelled")
+    parser.add_argument("trial", type=address, metavar="TRIAL", help="an output that the new model labelled")
 
 
 def _pin(parser: ArgumentParser) -> None:
-    _add_out(parser)
-    _add_config(parser)
-    _add_denoiser(parser)
+    add_out(parser)
+    add_config(parser)
+    add_denoiser(parser)
     parser.add_argument("--detections", metavar="COCO.json", help="if the nightly runs are given one")
 
 
 def _release(parser: ArgumentParser) -> None:
-    _add_out(parser)
-    _add_logs(parser)
-    parser.add_argument("--run", type=_address, metavar="ID", help="what this run made; its first 8 characters do")
-    _add_dry_run(parser)
+    add_out(parser)
+    add_logs(parser)
+    parser.add_argument("--run", type=address, metavar="ID", help="what this run made; its first 8 characters do")
+    add_dry_run(parser)
 
 
 def _retract(parser: ArgumentParser) -> None:
     _release(parser)
-    parser.add_argument("--model", type=_address, help="what this model, detector or denoiser made: see status")
-    parser.add_argument("--version", type=_address, metavar="ID", help="this version")
+    parser.add_argument("--model", type=address, help="what this model, detector or denoiser made: see status")
+    parser.add_argument("--version", type=address, metavar="ID", help="this version")
 
 
 def _restore(parser: ArgumentParser) -> None:
@@ -141,25 +92,25 @@ def _restore(parser: ArgumentParser) -> None:
 
 
 def _snapshot(parser: ArgumentParser) -> None:
-    _add_out(parser)
+    add_out(parser)
     parser.add_argument("name", metavar="NAME")
-    _add_logs(parser)
+    add_logs(parser)
     parser.add_argument("--prefix", default="", help="only logs whose id starts with this")
     parser.add_argument("--delete", action="store_true", help="delete the list, and none of its versions")
 
 
 def _collect(parser: ArgumentParser) -> None:
-    _add_out(parser)
+    add_out(parser)
     purpose = "keep versions that were current this recently; default: %(default)s"
-    parser.add_argument("--keep-days", type=_number(float, 0), default=7, metavar="N", help=purpose)
-    _add_dry_run(parser)
+    parser.add_argument("--keep-days", type=number(float, 0), default=7, metavar="N", help=purpose)
+    add_dry_run(parser)
 
 
 def _forget(parser: ArgumentParser) -> None:
-    _add_out(parser)
+    add_out(parser)
     parser.add_argument("--log", action="append", required=True, metavar="ID", help="may be repeated")
     purpose = "a cache to clear besides those that OUT knows of; may be repeated"
-    parser.add_argument("--cache", action="append", default=[], type=_address, metavar="DIR", help=purpose)
+    parser.add_argument("--cache", action="append", default=[], type=address, metavar="DIR", help=purpose)
     parser.add_argument("--yes", action="store_true", help="do not ask")
 
 
@@ -169,148 +120,160 @@ def _operate(name: str) -> Callable[[Namespace], Any]:
 
 def _demo(parser: ArgumentParser) -> None:
     parser.add_argument("--to", type=Path, default=DEMO_FOLDER, metavar="DIR", help="default: %(default)s")
-    _add_denoiser(parser)
+    add_denoiser(parser)
 
 
 def _reconstruct(parser: ArgumentParser) -> None:
-    _add_out(parser)
-    _add_logs(parser)
-    _add_config(parser)
+    add_out(parser)
+    add_logs(parser)
+    add_config(parser)
     parser.add_argument(
         "--preset", choices=("default", "long"), default="default", help="long fits three times as long"
     )
-    parser.add_argument("--source", type=_address, help="where the source is now, if it has moved")
-    _add_compute(parser)
+    parser.add_argument("--source", type=address, help="where the source is now, if it has moved")
+    add_compute(parser)
 
 
 def _render(parser: ArgumentParser) -> None:
-    _add_out(parser)
+    add_out(parser)
     parser.add_argument("--log", metavar="ID", help="may be left out if OUT has one log")
-    parser.add_argument("--to", type=_address, required=True, metavar="DIR", help="for NAME.png, or CAMERA.mp4")
+    parser.add_argument("--to", type=address, required=True, metavar="DIR", help="for NAME.png, or CAMERA.mp4")
     what = parser.add_mutually_exclusive_group(required=True)
-    what.add_argument("--views", type=_address, metavar="VIEWS.json", help="the pictures to draw")
+    what.add_argument("--views", type=address, metavar="VIEWS.json", help="the pictures to draw")
     what.add_argument("--video", action="store_true", help="drive along the log's path")
     video = parser.add_argument_group("with --video")
     video.add_argument("--camera", help="default: the one that looks ahead")
     for way in ("forward", "left", "up"):
         video.add_argument(
-            f"--{way}", type=_number(float, -100, 100), default=0.0, metavar="M", help=f"move the camera {way}"
+            f"--{way}", type=number(float, -100, 100), default=0.0, metavar="M", help=f"move the camera {way}"
         )
-    video.add_argument("--fps", type=_number(float, 1, 120), default=12.0, help="default: %(default)g")
-    video.add_argument("--width", type=_number(int, 32, 3840), default=800, metavar="PX", help="default: %(default)s")
+    video.add_argument("--fps", type=number(float, 1, 120), default=12.0, help="default: %(default)g")
+    video.add_argument("--width", type=number(int, 32, 3840), default=800, metavar="PX", help="default: %(default)s")
 
 
 def _evaluate(parser: ArgumentParser) -> None:
-    _add_out(parser)
+    add_out(parser)
     parser.add_argument("--truth", "--source", metavar="TABLES", help="annotated nuScenes tables; default: the source")
-    _add_logs(parser)
+    add_logs(parser)
     parser.add_argument("--to", metavar="DIR", help="for the report and plots; default: OUT/evaluation")
     parser.add_argument("--no-tracking", action="store_true", help="skip the tracking metrics, which are slow")
     scenes = parser.add_argument_group("fitted scenes")
     scenes.add_argument(
         "--scenes", action="store_true", help="score renders against the source's images, and not labels"
     )
-    scenes.add_argument("--shift", type=_number(float, 0, 20), default=3.0, metavar="M", help="to the side; default: 3")
+    scenes.add_argument("--shift", type=number(float, 0, 20), default=3.0, metavar="M", help="to the side; default: 3")
     scenes.add_argument(
         "--samples",
-        type=_number(int, 0),
+        type=number(int, 0),
         default=48,
         metavar="N",
         help="views for the metrics that need a network; default: %(default)s",
     )
-    scenes.add_argument("--lanes", type=_address, metavar="FILE", help="the true lane markings, for NTL-IoU")
-    _add_config(parser)
+    scenes.add_argument("--lanes", type=address, metavar="FILE", help="the true lane markings, for NTL-IoU")
+    add_config(parser)
 
 
 def _calibrate(parser: ArgumentParser) -> None:
-    _add_out(parser)
+    add_out(parser)
     step = parser.add_mutually_exclusive_group(required=True)
-    step.add_argument("--draw", type=_number(int, 1), metavar="N", help="write N random frames to audit")
-    step.add_argument("--audit", type=_address, metavar="DIR", help="fit to the verdicts in a drawn folder")
-    step.add_argument("--truth", type=_address, metavar="TABLES", help="fit to annotated nuScenes tables")
-    parser.add_argument("--to", type=_address, required=True, help="the folder to draw into, or the file to write")
-    parser.add_argument("--precision", type=_number(float, 0, 1), default=0.95, help="to aim at; default: %(default)s")
-    parser.add_argument("--frames", type=_number(int, 1), metavar="N", help="with --truth, use only N random frames")
-    parser.add_argument("--seed", type=_number(int, 0), default=0, help="of the random choice of frames")
+    step.add_argument("--draw", type=number(int, 1), metavar="N", help="write N random frames to audit")
+    step.add_argument("--audit", type=address, metavar="DIR", help="fit to the verdicts in a drawn folder")
+    step.add_argument("--truth", type=address, metavar="TABLES", help="fit to annotated nuScenes tables")
+    parser.add_argument("--to", type=address, required=True, help="the folder to draw into, or the file to write")
+    parser.add_argument("--precision", type=number(float, 0, 1), default=0.95, help="to aim at; default: %(default)s")
+    parser.add_argument("--frames", type=number(int, 1), metavar="N", help="with --truth, use only N random frames")
+    parser.add_argument("--seed", type=number(int, 0), default=0, help="of the random choice of frames")
     parser.add_argument("--source", help="with --draw, where the source is now if it has moved")
-    _add_logs(parser)
+    add_logs(parser)
 
 
 def _ui(parser: ArgumentParser) -> None:
     parser.add_argument("source", nargs="?", metavar="SOURCE", help=f"default: a simulated drive in {DEMO_FOLDER}")
     parser.add_argument("--out", help="a folder, or s3://...")
-    _add_inputs(parser)
-    _add_ray(parser)
-    parser.add_argument("--port", type=_number(int, 1, 65535), default=3000, help="on 127.0.0.1; default: %(default)s")
+    add_inputs(parser)
+    add_ray(parser)
+    parser.add_argument("--port", type=number(int, 1, 65535), default=3000, help="on 127.0.0.1; default: %(default)s")
     parser.set_defaults(demo_folder=DEMO_FOLDER)
 
 
 def _add_training(parser: ArgumentParser, drives: int, steps: int) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the weights")
-    parser.add_argument("--drives", type=_number(int, 1), default=drives, help="to simulate; default: %(default)s")
-    parser.add_argument("--steps", type=_number(int, 1), default=steps, help="default: %(default)s")
+    parser.add_argument("--drives", type=number(int, 1), default=drives, help="to simulate; default: %(default)s")
+    parser.add_argument("--steps", type=number(int, 1), default=steps, help="default: %(default)s")
 
 
 def _train(parser: ArgumentParser) -> None:
     models = parser.add_subparsers(required=True, metavar="MODEL")
+    for name, module, purpose in (
+        ("gaussians", ".training.gaussians_command", "the network that predicts Gaussians from images"),
+        ("detector", ".training.detector_command", "a reference 3D detector, on published labels"),
+    ):
+        models.add_parser(name, help=purpose, description=purpose, module=module)
     lifter = models.add_parser("lifter", help="the small network that places 2D boxes in 3D, on simulation")
     _add_training(lifter, drives=110, steps=10000)
     lifter.set_defaults(model="lifter")
     parser = models.add_parser("denoiser", help="on simulation or on your annotated logs; goes on if it was cut off")
     parser.set_defaults(model="denoiser")
     _add_training(parser, drives=460, steps=8000)
-    parser.add_argument("--source", type=_address, help="annotated logs in the nuScenes layout, in place of simulation")
-    _add_logs(parser)
-    _add_config(parser)
-    _add_evidence(parser)
+    parser.add_argument("--source", type=address, help="annotated logs in the nuScenes layout, in place of simulation")
+    add_logs(parser)
+    add_config(parser)
+    add_evidence(parser)
     parser.add_argument("--examples", type=Path, metavar="DIR", help="to share between runs; default: OUT/examples")
     parser.add_argument("--start", type=Path, metavar="WEIGHTS", help="fine-tune these weights, and keep their size")
     sizes = "tiny", "shipped", "small", "base", "paper"
     parser.add_argument("--preset", choices=sizes, default="shipped", help="the model's size; default: %(default)s")
     parser.add_argument("--image-encoder", metavar="MODEL", help="a vision transformer whose features the model reads")
     parser.add_argument("--mode", choices=("joint", "boxes-only"), default="joint", help="default: %(default)s")
-    parser.add_argument("--batch", type=_number(int, 1), default=128, help="windows per worker; default: %(default)s")
-    parser.add_argument("--learning-rate", type=_number(float, 0, 1), default=3e-3, help="default: %(default)s")
-    parser.add_argument("--workers", type=_number(int, 1), help="train on Ray Train with this many, one for each GPU")
+    parser.add_argument("--batch", type=number(int, 1), default=128, help="windows per worker; default: %(default)s")
+    parser.add_argument("--learning-rate", type=number(float, 0, 1), default=3e-3, help="default: %(default)s")
+    parser.add_argument("--workers", type=number(int, 1), help="train on Ray Train with this many, one for each GPU")
     parser.add_argument("--ray", metavar="ADDRESS", help="a Ray cluster to train on")
     parser.add_argument("--no-positional-encoding", action="store_true", help="an ablation")
     parser.add_argument("--no-curriculum", action="store_true", help="an ablation")
 
 
+# A command's name, then its module or its arguments and handler, then its purpose.
+COMMANDS: tuple[tuple[str, str | tuple[Callable[[ArgumentParser], None], Callable[[Namespace], Any]], str], ...] = (
+    ("demo", (_demo, commands.demo), "label and score a simulated drive; needs no data or network"),
+    ("label", (_label, commands.label), "label the logs of a source"),
+    ("backfill", (_backfill, commands.label), "label, and also redo the logs that other weights or code labelled"),
+    ("view", ".view_command", "look at scenes and labels in a browser, and correct them"),
+    ("correct", ".correct_command", "publish reviewers' corrections from a file"),
+    ("export", ".export_command", "write the labels in nuScenes' or KITTI's format"),
+    ("reconstruct", (_reconstruct, commands.reconstruct), "fit published scenes to their images, for new viewpoints"),
+    ("render", (_render, commands.render), "draw a scene from any viewpoint, or as a video"),
+    ("rerig", ".rerig_command", "render a labelled data set as another camera rig would see it"),
+    ("evaluate", (_evaluate, commands.evaluate), "score labels against annotations, or scenes against images"),
+    ("calibrate", (_calibrate, commands.calibrate), "refit the score and its threshold to frames that you audit"),
+    ("train", (_train, commands.train), "train a model"),
+    ("detect", ".detect_command", "predict 3D boxes with a detector from `train detector`"),
+    ("prefetch", (add_config, commands.prefetch), "download the configured models, for use without a network"),
+    ("ui", (_ui, commands.ui), "start Dagster's webserver and daemon on loopback"),
+    ("status", (_status, _operate("status")), "show what was labelled, how well, and what failed and why"),
+    ("compare", (_compare, _operate("compare")), "show how a trial's labels differ from those in use"),
+    ("pin", (_pin, _operate("pin")), "let nightly runs use the models that are installed and configured now"),
+    ("release", (_release, _operate("release")), "publish versions that a check held back"),
+    ("restore", (_restore, _operate("restore")), "make earlier or retracted versions current again"),
+    ("retract", (_retract, _operate("retract")), "withdraw versions; each log goes back to the last one left"),
+    ("snapshot", (_snapshot, _operate("snapshot")), "name the current versions, so that they stay"),
+    ("collect", (_collect, _operate("collect")), "delete old versions that no snapshot holds"),
+    ("forget", (_forget, _operate("forget")), "delete all that was derived from a log, and never label it again"),
+)
+
+
 def build_parser() -> ArgumentParser:
     description = "Tracked 3D boxes and Gaussian scenes from raw drive logs."
-    parser = ArgumentParser(prog="splatlabel", description=description, epilog=EXIT_STATUS)
+    parser = CommandParser(prog="splatlabel", description=description, epilog=EXIT_STATUS)
     parser.add_argument("--version", action="version", version=f"splatlabel {version('splatlabel')}")
     choices = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, add_arguments, command, purpose in (
-        ("demo", _demo, commands.demo, "label and score a simulated drive; needs no data or network"),
-        ("label", _label, commands.label, "label the logs of a source"),
-        ("backfill", _backfill, commands.label, "label, and also redo the logs that other weights or code labelled"),
-        ("reconstruct", _reconstruct, commands.reconstruct, "fit published scenes to their images, for new viewpoints"),
-        ("render", _render, commands.render, "draw a scene from any viewpoint, or as a video"),
-        (
-            "evaluate",
-            _evaluate,
-            commands.evaluate,
-            "score published labels against annotations, or scenes against images",
-        ),
-        ("calibrate", _calibrate, commands.calibrate, "refit the score and its threshold to frames that you audit"),
-        ("train", _train, commands.train, "train a model"),
-        ("prefetch", _add_config, commands.prefetch, "download the configured models, for use without a network"),
-        ("ui", _ui, commands.ui, "start Dagster's webserver and daemon on loopback"),
-        ("status", _status, _operate("status"), "show what was labelled, how well, and what failed and why"),
-        ("compare", _compare, _operate("compare"), "show how a trial's labels differ from those in use"),
-        ("pin", _pin, _operate("pin"), "let nightly runs use the models that are installed and configured now"),
-        ("release", _release, _operate("release"), "publish versions that a check held back"),
-        ("restore", _restore, _operate("restore"), "make earlier or retracted versions current again"),
-        ("retract", _retract, _operate("retract"), "withdraw versions; each log goes back to the last one left"),
-        ("snapshot", _snapshot, _operate("snapshot"), "name the current versions, so that they stay"),
-        ("collect", _collect, _operate("collect"), "delete old versions that no snapshot holds"),
-        ("forget", _forget, _operate("forget"), "delete all that was derived from a log, and never label it again"),
-    ):
-        choice = choices.add_parser(name, help=purpose, description=purpose)
-        add_arguments(choice)
-        choice.set_defaults(command=command)
+    for name, definition, purpose in COMMANDS:
+        if isinstance(definition, str):
+            choices.add_parser(name, help=purpose, description=purpose, module=definition)
+        else:
+            choice = choices.add_parser(name, help=purpose, description=purpose)
+            definition[0](choice)
+            choice.set_defaults(command=definition[1])
     return parser
 
 
