@@ -14,7 +14,7 @@ from ..geometry import Pose, pose_from, transform, turn_yaw
 from ..points import count_inside
 from ..scene import Boxes, Detections
 from .detections import NoisyDetector
-from .rig import random_rig
+from .rig import Rig, random_rig
 from .street import lay_out
 from .world import World
 
@@ -26,11 +26,13 @@ _TRUTH_RANGE_M = tax.LABEL_RANGE_M + 15
 class SimulatedDrive:
     """Sensor data, truth and 2D boxes are computed when first asked for. `truth.track` numbers the world's bodies."""
 
-    def __init__(self, seed: int, frames: int, rate_hz: float, image_width: int | None, cameras: int | None) -> None:
+    def __init__(
+        self, seed: int, frames: int, rate_hz: float, image_width: int | None, cameras: int | None, rig: Rig | None
+    ) -> None:
         self.seed, self._start_ns = seed, _EPOCH_NS + seed % 10**5 * 3600 * 10**9
         street_rng, rig_rng, self._detector_rng, rng = np.random.default_rng(seed).spawn(4)
         self.world = World(lay_out(street_rng, frames / rate_hz), street_rng)
-        self.rig = random_rig(rig_rng, cameras, image_width)
+        self.rig = rig or random_rig(rig_rng, cameras, image_width)
         self._map_from_world = pose_from(
             Rotation.from_euler("z", rng.uniform(0, 7)), np.append(rng.uniform(0, 3000, 2), 0)
         )
@@ -126,7 +128,12 @@ class SimulatedDrive:
 
 
 def simulate(
-    seed: int, frames: int = 20, rate_hz: float = 2.0, image_width: int | None = None, cameras: int | None = None
+    seed: int,
+    frames: int = 20,
+    rate_hz: float = 2.0,
+    image_width: int | None = None,
+    cameras: int | None = None,
+    rig: Rig | None = None,
 ) -> SimulatedDrive:
-    """A random street, driven by a random rig. The same arguments give the same drive."""
-    return SimulatedDrive(seed, frames, rate_hz, image_width, cameras)
+    """A random street, driven by a random rig unless one is given. The same arguments give the same drive."""
+    return SimulatedDrive(seed, frames, rate_hz, image_width, cameras, rig)
