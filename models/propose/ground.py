@@ -1,6 +1,6 @@
 """The ground as a height grid around each frame, and the drift in the poses' height that it reveals."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -19,6 +19,11 @@ CELLS = 100
 Rounds = tuple[tuple[int, float, float], ...]
 _SWEEP_ROUNDS: Rounds = ((31, 0.75, 5e-4), (15, 0.45, 1e-3), (9, 0.25, 5e-3), (5, 0.18, 0.02), (3, 0.17, 0.06))
 _POOLED_ROUNDS: Rounds = ((15, 1.0, 7e-4), (7, 0.5, 3e-3), (3, 0.27, 0.015))
+# What the ground does beyond the plane that the ego stands on: at each width in cells, the deviation in metres.
+_RELIEF = ((61, 0.5), (31, 0.2), (15, 0.1), (7, 0.06), (3, 0.04))
+_CELL_STD_M = 0.03  # samples of one cell share this much of their error
+_TILT_STD_RAD = 0.001  # of a surveyed pose
+_SWEPT_STD_M = np.float32(0.05)
 
 Grid = Float[ndarray, "cells cells"]
 
@@ -70,23 +75,60 @@ def _lower_envelope(heights: Grid, measured: Grid, weights: Grid, rounds: Rounds
     return heights, trust
 
 
+def _plane(scene_from_ego: Pose) -> tuple[Int[ndarray, " 2"], Grid, Grid]:
+    """The corner of the grid around the ego, the heights of the ego's own plane, and each cell's distance."""
+    corner = np.floor(scene_from_ego[:2, 3] / CELL_M).astype(np.int64) - CELLS // 2
+    x, y = ((np.arange(CELLS) + corner[:, None] + 0.5) * CELL_M - scene_from_ego[:2, [3]]).astype(np.float32)
+    up = scene_from_ego[:3, 2]
+    return corner, scene_from_ego[2, 3] - (up[0] * x[:, None] + up[1] * y) / up[2], np.hypot(x[:, None], y)
+
+
+def _window_sums(grids: Float[ndarray, "k cells cells"], width: int) -> Float[ndarray, "k cells cells"]:
+    """Sums under a tent that is `width` cells wide at half its height."""
+    once = uniform_filter(grids.astype(np.float32), (1, width, width), mode="constant")
+    return np.asarray(uniform_filter(once, (1, width, width), mode="constant") * width**2)
+
+
 @dataclass
 class Ground:
     corner: Int[ndarray, " 2"]  # the first cell's index in a grid that covers the whole scene
     heights_m: Grid
     measured_m: Grid  # the lowest points of each cell
     weights: Grid  # how far those are trusted to be ground
+    std_m: Grid = field(default_factory=lambda: np.broadcast_to(_SWEPT_STD_M, (CELLS, CELLS)))  # of the heights
 
     def at(self, xy: Float[ndarray, "n d"]) -> Float[ndarray, " n"]:
         return np.asarray(_heights_at(self.heights_m, self.corner, np.ascontiguousarray(xy, float)))
 
+    def std_at(self, xy: Float[ndarray, "n d"]) -> Float[ndarray, " n"]:
+        return np.asarray(_heights_at(np.array(self.std_m), self.corner, np.ascontiguousarray(xy, float)))
+
+    @classmethod
+    def through(cls, samples_m: Float[ndarray, "n 4"], scene_from_ego: Pose, ego_height_m: float) -> Self:
+        """The surface through samples of x, y, z and the deviation of z, from its broad lines to its details."""
+        corner, heights, distance = _plane(scene_from_ego)
+        heights, variance = heights - ego_height_m, (_TILT_STD_RAD * distance) ** 2 + _CELL_STD_M**2
+        cells = np.floor(samples_m[:, :2] / CELL_M).astype(np.int64) - corner
+        inside = ((cells >= 0) & (cells < CELLS)).all(1)
+        samples_m, cell = samples_m[inside], cells[inside] @ [CELLS, 1]
+        for index, (width, relief_m) in enumerate(_RELIEF):
+            above = samples_m[:, 2] - _heights_at(heights, corner, samples_m)
+            # More is mistaken for the ground above it than below it.
+            tolerance = np.hypot(2.5 * relief_m, samples_m[:, 3]) * np.where(above > 0, 1, 1.5)
+            trust = 1 / (1 + (above / tolerance) ** 2) ** 2 / (samples_m[:, 3] ** 2 + 1e-6)
+            total, pull = (np.bincount(cell, value, CELLS**2).reshape(CELLS, CELLS) for value in (trust, trust * above))
+            finer = sum(relief**2 * (finer_width / 3) ** 2 for finer_width, relief in _RELIEF[index + 1 :])
+            share = 1 / (1 + total * (_CELL_STD_M**2 + finer))
+            pull, support = _window_sums(np.stack([pull, total]) * share, width)
+            heights = heights + pull / (support + relief_m**-2)
+            variance = variance + 1 / (support.clip(0) + relief_m**-2)
+        heights, std = heights.astype(np.float32), np.sqrt(variance).astype(np.float32)
+        return cls(corner, heights, heights.copy(), np.zeros_like(heights), std)
+
     @classmethod
     def fit(cls, points_m: Float[ndarray, "n 3"], scene_from_ego: Pose) -> Self:
         """The lower envelope of one sweep, grown from the plane that the ego stands on."""
-        corner = np.floor(scene_from_ego[:2, 3] / CELL_M).astype(np.int64) - CELLS // 2
-        x, y = ((np.arange(CELLS) + corner[:, None] + 0.5) * CELL_M - scene_from_ego[:2, [3]]).astype(np.float32)
-        up, distance = scene_from_ego[:3, 2], np.hypot(x[:, None], y)
-        plane = scene_from_ego[2, 3] - (up[0] * x[:, None] + up[1] * y) / up[2]
+        corner, plane, distance = _plane(scene_from_ego)
         measured, weights = _floors(points_m, corner)
         near = (measured - plane)[(weights > 0.4) & (distance < 15)]
         plane = plane + (np.percentile(near, 25) if len(near) else 0.0)
