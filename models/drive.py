@@ -3,8 +3,10 @@
 Ego axes are x forward, y left, z up; camera axes are OpenCV's; the world's z points up. Images are pinhole images.
 """
 
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import Protocol, Self
 
 import numpy as np
 from jaxtyping import Float, UInt8
@@ -87,3 +89,16 @@ class DriveLog:
     frames: tuple[Frame, ...]  # by increasing time
     sensors: Sensors
     identity: str | None = None  # tells it from another log of its name, where the first frame cannot
+
+    @property
+    def lidar_share(self) -> float:
+        """Of the keyframes, those that have a sweep."""
+        return fmean(bool(frame.sweeps) for frame in self.frames if frame.is_key)
+
+    def only(self, keep: Callable[[Capture], bool]) -> Self:
+        """Without the other captures. A keyframe stays even if it has none left."""
+        frames = (
+            replace(frame, images=tuple(filter(keep, frame.images)), sweeps=tuple(filter(keep, frame.sweeps)))
+            for frame in self.frames
+        )
+        return replace(self, frames=tuple(frame for frame in frames if frame.is_key or frame.images or frame.sweeps))

@@ -59,6 +59,7 @@ def add_denoiser(parser: ArgumentParser) -> None:
 def add_inputs(parser: ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument("--preset", choices=("default", "fast"), default="default", help="fast looks at fewer frames")
+    parser.add_argument("--sensors", choices=("all", "camera"), help="camera leaves the LiDAR out; default: all")
     add_evidence(parser)
 
 

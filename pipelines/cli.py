@@ -42,7 +42,6 @@ def _backfill(parser: ArgumentParser) -> None:
     parser.add_argument("--failed", action="store_true", help="only logs whose last try failed")
     add_inputs(parser)
     add_denoiser(parser)
-    parser.add_argument("--sensors", choices=("all", "camera"), default="all", help="only all is supported so far")
     add_dry_run(parser)
     add_compute(parser)
     parser.set_defaults(mode="backfill")

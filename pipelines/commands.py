@@ -67,12 +67,10 @@ def label(args: Namespace) -> int:
     from .plan import Request, Selection
     from .settings import load_settings
 
-    if args.sensors == "camera":
-        raise BadInput("--sensors camera: labeling from cameras alone is not supported in this release")
     if args.since and args.until and args.since > args.until:
         raise BadInput(f"--since {args.since} is after --until {args.until}")
     overrides = {"denoiser": {"mode": args.denoiser}, "compute": {"ray_address": args.ray, "runner": args.runner}}
-    settings = load_settings(args.config, args.preset, overrides)
+    settings = load_settings(args.config, args.preset, overrides | {"sampling": {"sensors": args.sensors}})
     options = {name: getattr(args, name) for name in ("cache", "detections", "proposals", "dry_run", "mode")}
     selection = Selection(args.prefix, args.since, args.until, args.failed)
     return _label(Request(args.source, args.out, settings, args.log, selection=selection, **options))
@@ -230,15 +228,14 @@ def ui(args: Namespace) -> int:
         args.source, args.detections, args.out = _demo_drive(args.demo_folder)
     names = "source", "out", "cache", "config", "detections", "proposals"
     addresses = {name: open_store(getattr(args, name)).address for name in names if getattr(args, name)}
-    settings = load_settings(args.config, args.preset)
+    settings = load_settings(args.config, args.preset, {"sampling": {"sensors": args.sensors}})
     open_source(args.source, settings.sampling, settings.source)  # mistakes are better met here than in the daemon
     make_recipe(Request(args.source, args.out, settings, detections=args.detections, dry_run=True))
     for address in filter(None, (args.detections, args.proposals)):
         if not stamps_of(address):
             raise BadInput(f"{address}: no such file")
-    command, variables = dagster_command(
-        addresses | {"preset": args.preset} | ({"ray": args.ray} if args.ray else {}), args.port
-    )
+    options = {name: getattr(args, name) for name in ("preset", "sensors", "ray") if getattr(args, name)}
+    command, variables = dagster_command(addresses | options, args.port)
     print(f"Dagster: http://127.0.0.1:{args.port}   (its history is in {variables['DAGSTER_HOME']})", flush=True)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a script's `&` ignores it, and Dagster then ignores SIGTERM too
     os.execve(command[0], command, os.environ | variables)

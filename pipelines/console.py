@@ -38,6 +38,13 @@ def duration_text(seconds: float) -> str:
     )
 
 
+def sensors_text(lidar_share: float) -> str:
+    """Empty for the usual case."""
+    if lidar_share == 1:
+        return ""
+    return f"LiDAR in {min(max(lidar_share, 0.01), 0.99):.0%} of the frames" if lidar_share else "from cameras alone"
+
+
 def _cost(outcomes: Sequence[Outcome]) -> str:
     read, written, images = (sum(o.amounts[n] for o in outcomes) for n in ("read_bytes", "written_bytes", "images"))
     seconds = duration_text(sum(sum(outcome.seconds.values()) for outcome in outcomes))
@@ -61,7 +68,7 @@ def problem(outcomes: Sequence[Outcome]) -> str:
 
 
 def outcome_lines(outcome: Outcome) -> list[str]:
-    facts = [outcome.detail] if outcome.detail else []
+    facts = list(filter(None, (outcome.detail, sensors_text(outcome.lidar_share))))
     if counts := outcome.counts:
         accepted, review = sum(counts.accepted.values()), sum(counts.review.values())
         facts.append(
@@ -120,8 +127,13 @@ def summary(outcomes: Sequence[Outcome], out: str) -> str:
     ]
     if accepted:
         lines.append("Accepted boxes: " + ", ".join(f"{count} {name}" for name, count in accepted.most_common()))
-    for status, heading in (("failed", "Failed"), ("held", "Held back, see `splatlabel status` and `release`")):
-        if named := [outcome.log_id for outcome in outcomes if outcome.status == status]:
+    groups = {
+        "Without LiDAR in some or all frames": [each.log_id for each in outcomes if each.lidar_share < 1],
+        "Failed": [each.log_id for each in outcomes if each.status == "failed"],
+        "Held back, see `splatlabel status` and `release`": [each.log_id for each in outcomes if each.status == "held"],
+    }
+    for heading, named in groups.items():
+        if named:
             lines.append(f"{heading}: {', '.join(named[:LOGS_NAMED])}" + ", ..." * (len(named) > LOGS_NAMED))
     if statuses["stopped"]:
         lines.append(f"Not labelled: {outcomes[-1].detail}")

@@ -69,11 +69,9 @@ class Unread:
 
     def read(self, name: str, scratch: Path) -> Inputs | Outcome:
         log = replace(self.pending.read(scratch), log_id=name)
-        if not any(frame.sweeps for frame in log.frames):
-            cause = "the rig has no LiDAR, and labeling from cameras alone is not supported"
-            return Outcome(name, "skipped", cause, lasting=True)
-        if not self.proposals and not any(frame.images for frame in log.frames):
-            return Outcome(name, "skipped", "the rig has no camera, so it needs --proposals", lasting=True)
+        has_lidar = any(frame.sweeps for frame in log.frames)
+        if not any(frame.images for frame in log.frames) and not (has_lidar and self.proposals):
+            return Outcome(name, "skipped", "the rig has no camera, so it needs a LiDAR and --proposals", lasting=True)
         check_geometry(log)
         origin = self.origin.model_copy(update={"identity": identity_of(log)})
         detections = self.coco.for_log(log) if self.coco else None

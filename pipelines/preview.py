@@ -65,7 +65,7 @@ def preview(log: DriveLog, boxes: Boxes, accepted: ndarray, with_depth: bool) ->
     """A JPEG. `with_depth` lays the LiDAR's points over the images, which shows a wrong calibration."""
     keyframes = [index for index, frame in enumerate(log.frames) if frame.is_key]
     counts = np.bincount(boxes.frame, minlength=len(log.frames))
-    index = max(keyframes, key=lambda index: (len(log.frames[index].images), counts[index]))
+    index = max(keyframes, key=lambda i: (len(log.frames[i].images), bool(log.frames[i].sweeps), counts[i]))
     frame, here = log.frames[index], boxes.frame == index
     corners_m = box_corners(boxes.centre_m[here], boxes.size_m[here], boxes.yaw_rad[here])
     colours, points_m = np.where(accepted[here], ACCEPTED, REVIEW), ego_points(log, frame)

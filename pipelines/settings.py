@@ -23,7 +23,7 @@ class Section(BaseModel):
 
 class IngestSettings(Section):
     max_lost_share: float = Field(
-        default=0.2, ge=0, lt=1, description="A log fails if more of its keyframes' images, or sweeps, are lost"
+        default=0.2, ge=0, lt=1, description="A log fails if more of its keyframes' images are lost"
     )
 
 

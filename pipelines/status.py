@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from ..models.checks import Check
+from ..models.checks.drift import lidar_share_of
 from ..storage.errors import BadInput
 from ..storage.ledger import Ledger, Report
 from ..storage.output import MARK, PREVIEW, Output, version_folder
@@ -53,6 +54,7 @@ def describe(output: Output, report: Report) -> dict[str, Any]:
             "version_id": version.version_id,
             **version.counts.model_dump(),
             "accepted_share": version.counts.accepted_share,
+            "lidar_share": lidar_share_of(version.profile),
             "checks": [asdict(check) | {"verdict": verdict(check)} for check in version.checks],
             "preview": output.store.url(f"{version_folder(report.log_id, version.version_id)}/{PREVIEW}"),
             "lineage": {

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .console import print_table
+from .console import print_table, sensors_text
 
 LOGS_SHOWN = 50
 
@@ -14,6 +14,7 @@ def _row(facts: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "state": facts["state"],
         "frames": version.get("frames"),
+        "LiDAR": f"{version['lidar_share']:.0%}" if version else None,
         "accepted": sum(version["accepted"].values()) if version else None,
         "share": None if share is None else f"{share:.0%}",
         "seconds": round(sum(facts["seconds"].values())) if facts["seconds"] else None,
@@ -38,6 +39,8 @@ def _print_details(facts: Mapping[str, Any]) -> None:
     if version := facts["version"]:
         share = f", {version['accepted_share']:.0%} of the boxes accepted" if version["accepted_share"] else ""
         print(f"Version {version['version_id']}: {version['frames']} frames, {version['tracks']} tracks{share}")
+        if sensors := sensors_text(version["lidar_share"]):
+            print(f"Sensors: {sensors}")
         print(f"Preview: {version['preview']}")
         classes = sorted({*version["accepted"], *version["review"]})
         print_table("class", {c: {part: version[part].get(c, 0) for part in ("accepted", "review")} for c in classes})

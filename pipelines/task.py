@@ -47,6 +47,7 @@ class Outcome:
     amounts: dict[str, int] = field(default_factory=dict)  # frames, images, read_bytes and written_bytes
     lasting: bool = False  # whether a failure is the log's own fault
     outdated: bool = False  # whether other models than the run's made the labels that stay
+    lidar_share: float = 1.0  # of the keyframes, if this run made a version
 
     @property
     def is_bad(self) -> bool:

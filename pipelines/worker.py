@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, TypeVar, cast
 import numpy as np
 from numpy import ndarray
 
+from ..models.checks.drift import lidar_share_of
 from ..models.compose import compose
 from ..models.drive import DriveLog
 from ..models.propose import propose
@@ -102,6 +103,8 @@ class Worker:
         if raw is None and is_known and spool:
             files, is_known = (yield from self._ingest(inputs, spool)), False
         log, written = self._readable(inputs, files, None if is_known else spool), 0
+        if manifest and manifest.current and last:
+            self._check_lidar_kept(log, last)
         scene_key = inputs.scene_key(files.sha256, models, recipe.settings.detector.max_rate_hz)
         if raw is None or recipe.until != "publish":
             detections = {} if recipe.until == "ingest" else (yield from self._observe(inputs, log, files))
@@ -115,7 +118,17 @@ class Worker:
         yield Progress(name, "publish")
         outcome = publish(job, inputs, log, files, raw, models)
         amounts = {"frames": len(log.frames), "images": self.detected}
-        return replace(outcome, amounts=amounts | {"written_bytes": written + outcome.amounts["written_bytes"]})
+        amounts["written_bytes"] = written + outcome.amounts["written_bytes"]
+        return replace(outcome, amounts=amounts, lidar_share=log.lidar_share)
+
+    def _check_lidar_kept(self, log: DriveLog, last: Version) -> None:
+        """Sweeps that were archived or deleted must not cost a log its better labels."""
+        settings, before = self.recipe.settings, lidar_share_of(last.profile)
+        if settings.sampling.with_lidar and before - log.lidar_share > settings.ingest.max_lost_share:
+            raise BadInput(
+                f"it was labelled with LiDAR in {before:.0%} of its keyframes, and now has it in "
+                f"{log.lidar_share:.0%}; bring the sweeps back, or replace those labels with --sensors camera"
+            )
 
     def _last_version(self, manifest: Manifest | None) -> Version | None:
         """If someone deleted it, the log is labelled anew."""

@@ -42,7 +42,7 @@ def _stretches(draft: Draft) -> list[list[int]]:
     last_s: dict[str, float] = defaultdict(lambda: -np.inf)
     for index, scan in enumerate(draft.scans):
         cameras = [view.image.sensor for view in scan.views if view.detections is not None]
-        if scan.has_lidar and any(scan.time_s - last_s[camera] >= _LEAST_STEP_S for camera in cameras):
+        if draft.log.frames[index].sweeps and any(scan.time_s - last_s[camera] >= _LEAST_STEP_S for camera in cameras):
             frames.append(index)
             last_s.update(dict.fromkeys(cameras, scan.time_s))
     count = -(-len(frames) // _STRETCH)
@@ -141,6 +141,8 @@ def _figures(measured: Mapping[str, Misalignment]) -> dict[str, float]:
 
 def check_agreement(draft: Draft) -> Check:
     """Reads the draft's scans, and of its tracks only the velocities."""
+    if not any(frame.sweeps for frame in draft.log.frames):
+        return Check(NAME, True, False, "not enough evidence: it cannot be judged without LiDAR", conclusive=False)
     mounts = {image.sensor: image.ego_from_sensor for frame in draft.log.frames for image in frame.images}
     path, (whole, *parts) = Trajectory.of(draft.log.frames), _stretches(draft)
     measured = measure(draft, whole, path)

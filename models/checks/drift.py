@@ -15,6 +15,7 @@ DRIFT_SIGMAS = 5.0
 _SPREAD = {
     "accepted_share": 0.07,
     "mean_score": 0.04,
+    "lidar_share": 0.05,
     "observed_share": 0.05,
     "car_length_m": 0.12,
     "car_height_m": 0.07,
@@ -24,9 +25,10 @@ _COUNT_SPREAD = {"boxes_per_frame": 0.5, "car_points_at_20_m": 0.2}
 _FEWEST_TRACKS, _NEAR_M = 5, 30.0
 
 
-def profile_of(accepted: Boxes, reviewed: int, frames: int) -> Profile:
-    """A statistic that would rest on only a few objects is left out."""
-    found = {"boxes_per_frame": len(accepted) / max(frames, 1)}
+def profile_of(accepted: Boxes, reviewed: int, has_lidar: Sequence[bool]) -> Profile:
+    """`has_lidar` is of each frame. A statistic that would rest on only a few objects is left out."""
+    frames = max(len(has_lidar), 1)
+    found = {"boxes_per_frame": len(accepted) / frames, "lidar_share": sum(has_lidar) / frames}
     if len(np.unique(accepted.track)) >= _FEWEST_TRACKS:
         found["accepted_share"] = len(accepted) / (len(accepted) + reviewed)
         found |= {"mean_score": accepted.score.mean(), "observed_share": accepted.observed.mean()}
@@ -37,6 +39,11 @@ def profile_of(accepted: Boxes, reviewed: int, frames: int) -> Profile:
         if (cars.num_points >= 0).all():
             found["car_points_at_20_m"] = np.median(cars.num_points * (np.hypot(*cars.centre_m[:, :2].T) / 20) ** 2)
     return {name: round(float(value), 3) for name, value in found.items()}
+
+
+def lidar_share_of(profile: Profile) -> float:
+    """Releases that did not record it labelled only with LiDAR."""
+    return profile.get("lidar_share", 1.0)
 
 
 def check_drift(own: Profile, earlier: Sequence[Profile]) -> Check:

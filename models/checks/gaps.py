@@ -22,6 +22,10 @@ def check_gaps(log: DriveLog, lost: Collection[str], sha256: Mapping[str, str] |
     faults, longest_s = [], 0.0
     for sensor, captures in sensors.items():
         read = [capture for capture in captures if capture.path not in lost]
+        if not read:
+            faults.append(f"{sensor} lost all its {len(captures)} files")
+            longest_s = (end_ns - start_ns) * 1e-9
+            continue
         times_s = (np.sort([start_ns, *(capture.timestamp_ns for capture in read), end_ns]) - start_ns) * 1e-9
         silences_s = np.diff(times_s)
         usual_s = np.median(silences_s[1:-1]) if len(read) > 2 else times_s[-1] / len(log.frames)

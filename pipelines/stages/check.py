@@ -99,5 +99,8 @@ def check_plausibility(tables: Tables) -> Check:
 
 def profile(tables: Tables) -> Profile:
     """What `check_drift` compares. Tables that are not valid have an empty one."""
-    is_valid = check_schema(tables).passed
-    return profile_of(_accepted(tables), len(tables["review"]), len(tables["frames"])) if is_valid else {}
+    if not check_schema(tables).passed:
+        return {}
+    rigs = tables["frames"]["sensors"].to_pylist()
+    has_lidar = [any(sensor["kind"] == "lidar" and sensor["sha256"] for sensor in rig) for rig in rigs]
+    return profile_of(_accepted(tables), len(tables["review"]), has_lidar)

@@ -12,9 +12,9 @@ import numpy as np
 
 from ...models.drive import Capture, DriveLog, Image, Sweep
 from ...storage.digest import digest
-from ...storage.errors import BadInput
+from ...storage.errors import BadInput, reading
 from ...storage.records import Inventory
-from ...storage.sources.base import MAX_POINTS, EncodedSensors, StoredSensors
+from ...storage.sources.base import MAX_POINTS, EncodedSensors, StoredSensors, check_optics, needing
 from ...storage.store import FolderStore, Store
 
 MAX_SPEED_MPS = 100.0
@@ -45,16 +45,26 @@ def identity_of(log: DriveLog) -> str:
     return log.identity or digest(log.frames[0].frame_id, log.frames[0].timestamp_ns)
 
 
+def _check_calibration(capture: Capture) -> None:
+    """The built-in readers have done this, and name their own files. A plug-in's may have left something out."""
+    for name, what in (("world_from_ego", "the vehicle's pose"), ("ego_from_sensor", "the sensor's mount")):
+        matrix = getattr(capture, name)
+        if np.shape(matrix) != (4, 4) or not np.isfinite(matrix).all():
+            raise BadInput(f"broken pose or calibration at {capture.path}: supply {what} as a finite 4x4 {name}")
+    if isinstance(capture, Image):
+        with needing("each image's 3x3 intrinsics, width and height"), reading(capture.path):
+            check_optics(capture.sensor, np.array(capture.intrinsics, float), capture.width, capture.height)
+
+
 def check_geometry(log: DriveLog) -> None:
     if not any(frame.is_key for frame in log.frames) or (np.diff([f.timestamp_ns for f in log.frames]) <= 0).any():
         raise BadInput("a log needs a keyframe, and frames in order of increasing time")
     ordered = sorted(captures(log), key=lambda capture: capture.timestamp_ns)
     for capture, before in zip(ordered, ordered[:1] + ordered, strict=False):
+        _check_calibration(capture)
         mount_m = np.linalg.norm(capture.ego_from_sensor[:3, 3])
         moved_m = np.linalg.norm(capture.world_from_ego[:3, 3] - before.world_from_ego[:3, 3])
         gap_s = (capture.timestamp_ns - before.timestamp_ns) * 1e-9
-        if not np.isfinite(capture.world_from_sensor).all():
-            raise BadInput(f"broken pose or calibration at {capture.path}: it is not finite")
         if mount_m > MAX_MOUNT_DISTANCE_M:
             raise BadInput(f"broken calibration: {capture.sensor} is mounted {mount_m:.0f} m from the vehicle")
         if capture.world_from_ego[2, 2] < MIN_UPRIGHT:
@@ -129,23 +139,17 @@ def take_inventory(checks: Sequence[Checked]) -> Inventory:
 
 
 def without_lost(log: DriveLog, files: Inventory, max_lost_share: float, spool: Store | None) -> DriveLog:
-    """Only keyframes count against the limit: many archives list sweeps that were never downloaded."""
-    for kind, name in ((Sweep, "sweeps"), (Image, "images")):
-        paths = [capture.path for capture in captures(log, keys_only=True) if isinstance(capture, kind)]
-        lost = [path for path in paths if path in files.lost]
-        if len(lost) > max_lost_share * len(paths):
-            raise BadInput(f"{len(lost)} of {len(paths)} {name} are lost, first {lost[0]}: {files.lost[lost[0]]}")
-    frames = [
-        replace(
-            frame,
-            images=tuple(image for image in frame.images if image.path not in files.lost),
-            sweeps=tuple(sweep for sweep in frame.sweeps if sweep.path not in files.lost),
-        )
-        for frame in log.frames
-    ]
+    """Only the captures that `files` has. Cameras stand in for lost sweeps, but nothing does for lost images.
+
+    Only keyframes count against the limit: many archives list sweeps that were never downloaded.
+    """
+    kind, name = (Image, "images") if any(frame.images for frame in log.frames) else (Sweep, "sweeps")
+    paths = [capture.path for capture in captures(log, keys_only=True) if isinstance(capture, kind)]
+    lost = [path for path in paths if path in files.lost]
+    if len(lost) > max_lost_share * len(paths):
+        raise BadInput(f"{len(lost)} of {len(paths)} {name} are lost, first {lost[0]}: {files.lost[lost[0]]}")
     sensors = log.sensors
     if spool:
         sensors = copy.copy(stored_sensors(log))
         sensors.store = spool
-    kept = tuple(frame for frame in frames if frame.is_key or frame.sweeps or frame.images)
-    return replace(log, frames=kept, sensors=sensors)
+    return replace(log.only(lambda capture: capture.path in files.sha256), sensors=sensors)

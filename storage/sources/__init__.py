@@ -33,7 +33,8 @@ def open_source(
         raise BadInput(f"{store.address}: the plug-in {settings.plugin} does not recognise it")
     raise BadInput(
         f"{store.address}: found neither nuScenes tables (VERSION/scene.json), KITTI raw drives (DATE/*_sync/) "
-        "nor recordings (*.bag, *.mcap, *.db3)"
+        "nor recordings (*.bag, *.mcap, *.db3). Images or videos alone will not do: supply them in one of these "
+        "formats, with the vehicle's poses and each camera's intrinsics and mount"
     )
 
 

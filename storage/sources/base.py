@@ -4,7 +4,7 @@ import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from functools import partial
@@ -72,6 +72,15 @@ class Pending:
             return self.reader(Path(scratch))
         assert self.log
         return self.log
+
+
+@contextmanager
+def needing(what: str) -> Iterator[None]:
+    """Say what to supply, after the file and the cause."""
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput(f"{error}; supply {what}") from error
 
 
 def day_of(time_ns: int) -> date | None:
@@ -186,7 +195,8 @@ class Source(ABC):
         return Pending(partial(self._read_with_scratch, log_id))
 
     def _read_with_scratch(self, log_id: str, scratch: Path) -> DriveLog:
-        return self.read(log_id)
+        """A plug-in need not know `sampling.sensors`."""
+        return self.read(log_id).only(lambda capture: self.sampling.with_lidar or isinstance(capture, Image))
 
     def image_paths(self) -> Iterator[str]:
         """Of all logs that can be read."""
@@ -207,6 +217,8 @@ class Source(ABC):
 def check_optics(sensor: str, intrinsics: Float[ndarray, "3 3"], width: int, height: int) -> None:
     if not 0 < width * height <= MAX_IMAGE_PIXELS or width < 0:
         raise ValueError(f"{sensor} has {width}x{height} pixels; the limit is {MAX_IMAGE_PIXELS:,}")
+    if not intrinsics.size or intrinsics.ndim == 0:
+        raise ValueError(f"{sensor} has no intrinsics")
     is_matrix = intrinsics.shape == (3, 3) and np.isfinite(intrinsics).all()
     if not is_matrix or min(intrinsics[0, 0], intrinsics[1, 1]) <= 0 or not np.allclose(intrinsics[2], [0, 0, 1]):
         raise ValueError(f"{sensor} has broken intrinsics {intrinsics.tolist()}")

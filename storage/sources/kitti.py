@@ -15,7 +15,17 @@ from ...models.drive import Capture, DriveLog, Frame, Image, Points, Sweep
 from ...models.geometry import Pose, interpolate_poses, transform
 from ..errors import BadInput, reading
 from ..store import FolderStore, Stamp, Store, split_address
-from .base import LISTERS, MAX_PROBED_FOLDERS, MAX_SINGLE_LOGS, Entry, Pending, Source, StoredSensors, checked_image
+from .base import (
+    LISTERS,
+    MAX_PROBED_FOLDERS,
+    MAX_SINGLE_LOGS,
+    Entry,
+    Pending,
+    Source,
+    StoredSensors,
+    checked_image,
+    needing,
+)
 from .confined import confine
 from .dates import date_in
 from .kitti_text import CalibrationFile, read_oxts, read_times
@@ -29,6 +39,8 @@ FOLDERS = frozenset(f"{name}/" for name in ("oxts", LIDAR, *CAMERAS))
 CALIBRATION = ("calib_cam_to_cam.txt", "calib_imu_to_velo.txt", "calib_velo_to_cam.txt")
 HALF_TURN_NS = 51_500_000  # where a drive has no start and end stamps
 TURN_STEPS = 1024  # the ego moves 3 mm in one at 30 m/s
+POSES = "the vehicle's poses: a GNSS/INS packet for each frame in oxts/data, and their times in oxts/timestamps.txt"
+RIG = f"the cameras' intrinsics and mounts beside the drive, in {', '.join(CALIBRATION)}: all three, even without LiDAR"
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +83,7 @@ class KittiSource(Source):
     def find(cls, store: Store, sampling: Sampling, settings: SourceSettings) -> Self | None:
         """The address may be a folder of dates, one date or one drive."""
         names = store.children()
-        if "oxts/" in names:
+        if "oxts/" in names or (store.address.endswith("_sync") and FOLDERS.intersection(names)):
             date, drive = split_address(store.address)
             return cls(date, sampling, settings, [f"{drive}/"])
         folders = [name for name in names if name.endswith("/") and not name.endswith("_sync/")]
@@ -98,7 +110,8 @@ class KittiSource(Source):
                 parts = key.split("/")
                 for depth in (1, 2):
                     drive = "/".join(parts[:depth]) + "/"
-                    if drive in files and f"{parts[depth]}/" in FOLDERS and parts[-1][0] != ".":
+                    is_wanted = self.sampling.with_lidar or parts[depth : depth + 2] != [LIDAR, "data"]
+                    if drive in files and f"{parts[depth]}/" in FOLDERS and parts[-1][0] != "." and is_wanted:
                         files[drive][key] = stamp
         dates = {drive: drive[: drive.rfind("/", 0, -1) + 1] for drive in files}
         rigs = {date: {date + c: self.store.stamp(date + c) for c in CALIBRATION} for date in set(dates.values())}
@@ -118,31 +131,45 @@ class KittiSource(Source):
         if len(found) != 1:
             raise BadInput(f"{self.store.address}: {len(found)} different drives are called {log_id}")
         drive, date = found[0], found[0].removesuffix(f"{log_id}/")
-        names = self.store.children(f"{drive}oxts/data")
-        numbers = [int(name[:10]) for name in names if re.fullmatch(r"\d{10}\.txt", name)]
-        if not numbers or numbers[-1] - numbers[0] >= len(numbers):
-            raise BadInput(f"{self.store.url(drive)}oxts/data: poses are missing")
+        with needing(POSES):
+            numbers, path = self._poses(drive)
         count, sensors = numbers[-1] + 1, self.store.children(drive)
-        pose_times = read_times(self.store, f"{drive}oxts/timestamps.txt", count)[numbers[0] :]
-        if None in pose_times:
-            raise BadInput(f"{self.store.url(drive)}oxts/timestamps.txt: not every pose has a time")
-        poses = read_oxts(self.store, [f"{drive}oxts/data/{number:010}.txt" for number in numbers])
-        path = Trajectory(np.array(pose_times), poses)
-        ego_from_lidar = np.linalg.inv(CalibrationFile(self.store, f"{date}calib_imu_to_velo.txt").pose())
         cameras = self._chosen_cameras([camera for camera in CAMERAS if f"{camera}/" in sensors])
         cameras = cameras if self.sampling.cameras else cameras[:1]
-        images = [self._images(date, drive, camera, count, path, ego_from_lidar) for camera in cameras]
-        sweeps = self._sweeps(drive, count, path, ego_from_lidar) if f"{LIDAR}/" in sensors else {}
+        times = {camera: self._times(f"{drive}{camera}/timestamps.txt", count, path) for camera in cameras}
+        with needing(RIG):
+            ego_from_lidar = np.linalg.inv(CalibrationFile(self.store, f"{date}calib_imu_to_velo.txt").pose())
+            images = [self._images(date, drive, camera, times[camera], path, ego_from_lidar) for camera in cameras]
+        # The LiDAR's stamps time the frames even where its sweeps are gone or left out.
+        lidar_times, sweeps = {}, {}
+        if self.store.stamp(f"{drive}{LIDAR}/timestamps.txt"):
+            lidar_times = self._times(f"{drive}{LIDAR}/timestamps.txt", count, path)
+        elif self.store.children(f"{drive}{LIDAR}/data"):  # the scanner triggers the cameras as it faces forwards
+            lidar_times = times[cameras[0]] if cameras else {}
+        if self.sampling.with_lidar:
+            sweeps = self._sweeps(drive, lidar_times, count, path, ego_from_lidar)
         frames = []
         for number in numbers:
             own_images = tuple(camera[number] for camera in images if number in camera)
             own_sweeps = (sweeps[number],) if number in sweeps else ()
-            if captures := (*own_sweeps, *own_images):
-                time_ns, pose = captures[0].timestamp_ns, captures[0].world_from_ego
-                frames.append(Frame(f"{log_id}/{number:010}", time_ns, pose, True, own_images, own_sweeps))
+            if number in lidar_times or own_images:
+                time_ns = lidar_times[number] if number in lidar_times else own_images[0].timestamp_ns
+                frames.append(Frame(f"{log_id}/{number:010}", time_ns, path.at(time_ns), True, own_images, own_sweeps))
         if not frames:
             raise BadInput(f"{self.store.url(drive)}: has neither images nor sweeps")
         return DriveLog(log_id, tuple(frames), KittiSensors(self.store, FLOATS_PER_POINT))
+
+    def _poses(self, drive: str) -> tuple[list[int], Trajectory]:
+        """The frames' numbers, and the vehicle's path."""
+        names = self.store.children(f"{drive}oxts/data")
+        numbers = [int(name[:10]) for name in names if re.fullmatch(r"\d{10}\.txt", name)]
+        if not numbers or numbers[-1] - numbers[0] >= len(numbers):
+            raise BadInput(f"{self.store.url(drive)}oxts/data: poses are missing")
+        times = read_times(self.store, f"{drive}oxts/timestamps.txt", numbers[-1] + 1)[numbers[0] :]
+        if None in times:
+            raise BadInput(f"{self.store.url(drive)}oxts/timestamps.txt: not every pose has a time")
+        poses = read_oxts(self.store, [f"{drive}oxts/data/{number:010}.txt" for number in numbers])
+        return numbers, Trajectory(np.array(times), poses)
 
     def _times(self, key: str, count: int, path: Trajectory) -> dict[int, int]:
         times = {number: time for number, time in enumerate(read_times(self.store, key, count)) if time is not None}
@@ -151,7 +178,7 @@ class KittiSource(Source):
         return times
 
     def _images(
-        self, date: str, drive: str, camera: str, count: int, path: Trajectory, ego_from_lidar: Pose
+        self, date: str, drive: str, camera: str, times: dict[int, int], path: Trajectory, ego_from_lidar: Pose
     ) -> dict[int, Image]:
         rig = CalibrationFile(self.store, f"{date}calib_cam_to_cam.txt")
         camera_from_lidar = (
@@ -159,7 +186,7 @@ class KittiSource(Source):
         )
         projection = rig.numbers(f"P_rect_{camera[-2:]}", 3, 4)
         width, height = (int(side) for side in rig.numbers(f"S_rect_{camera[-2:]}", 2))
-        times, images = self._times(f"{drive}{camera}/timestamps.txt", count, path), {}
+        images = {}
         with reading(rig.name):
             # The projection's last column holds this camera's offset from camera 0.
             camera_from_lidar[:3, 3] += np.linalg.solve(projection[:, :3], projection[:, 3])
@@ -171,11 +198,13 @@ class KittiSource(Source):
                 images[number] = checked_image(capture, projection[:, :3], width, height)
         return images
 
-    def _sweeps(self, drive: str, count: int, path: Trajectory, ego_from_lidar: Pose) -> dict[int, Sweep]:
+    def _sweeps(
+        self, drive: str, times: dict[int, int], count: int, path: Trajectory, ego_from_lidar: Pose
+    ) -> dict[int, Sweep]:
         keys = (f"{drive}{LIDAR}/timestamps_{side}.txt" for side in ("start", "end"))
         starts, ends = (self._times(key, count, path) if self.store.stamp(key) else {} for key in keys)
         sweeps: dict[int, Sweep] = {}
-        for number, time in self._times(f"{drive}{LIDAR}/timestamps.txt", count, path).items():
+        for number, time in times.items():
             turn = np.array([starts.get(number, time - HALF_TURN_NS), time, ends.get(number, time + HALF_TURN_NS)])
             file = f"{drive}{LIDAR}/data/{number:010}.bin"
             if (np.diff(turn) <= 0).any():

@@ -17,7 +17,7 @@ from ...models.scene import Boxes
 from ..digest import digest
 from ..errors import BadInput, reading
 from ..store import Stamp, Store, split_address
-from .base import LISTERS, MAX_PROBED_FOLDERS, Entry, Pending, Source, StoredSensors, checked_image, day_of
+from .base import LISTERS, MAX_PROBED_FOLDERS, Entry, Pending, Source, StoredSensors, checked_image, day_of, needing
 from .confined import confine
 from .nuscenes_tables import Record, Row, Tables, nanoseconds, pose_of
 from .nuscenes_truth import read_truth
@@ -28,6 +28,11 @@ SAME_TIME_NS = 1_000_000
 NEAR_TIME_NS = 60_000_000  # over half the period of a 10 Hz sensor
 SENSOR_FOLDERS = ("samples/", "sweeps/", "maps/")
 MAX_SINGLE_FILES = 2000  # more are stamped sooner by listing their folders
+POSES = "the vehicle's pose at each image and sweep, from GNSS/INS or odometry, as rows of ego_pose.json"
+MOUNTS = "each sensor's translation and rotation on the vehicle in calibrated_sensor.json"
+INTRINSICS = (
+    "each camera's 3x3 camera_intrinsic in calibrated_sensor.json, and its width and height in sample_data.json"
+)
 
 
 class Moment(NamedTuple):
@@ -98,7 +103,7 @@ class NuScenesSource(Source):
 
     def read(self, log_id: str) -> DriveLog:
         tables, moments, records = self._moments(log_id)
-        frames = tuple(self._frame(tables, moment, self._pose_at(tables, moment, records)) for moment in moments)
+        frames = tuple(self._frame(tables, moment, records) for moment in moments)
         channels = {tables.sensor(record.calibration)[0] for record in records}
         store = confine(self.store, self.settings.linked_folders, partial(_is_channel, channels))
         return DriveLog(log_id, frames, StoredSensors(store, FLOATS_PER_POINT))
@@ -115,16 +120,21 @@ class NuScenesSource(Source):
             except BadInput as error:
                 entries[log_id] = Entry(digest(str(error)), 0, None, 0)
                 continue
-            used = [record.path for moment in moments for record in moment.records]
+            used = [record.path for moment in moments for record in self._wanted(tables, moment.records)]
             keys = [(moment.name, moment.time_ns) for moment in moments if moment.is_key]
             rows = digest(repr((keys, list(map(tuple, records)))), tables.geometry(records))
-            described[log_id] = [record.path for record in records], used, day_of(moments[0].time_ns), rows
+            paths = [record.path for record in self._wanted(tables, records)]
+            described[log_id] = paths, used, day_of(moments[0].time_ns), rows
         stamps = self._stamps([path for paths, *_ in described.values() for path in paths])
         for log_id, (paths, used, start, rows) in described.items():
             entry = Entry.of({path: stamps.get(path) for path in paths}, start, also=rows)
             sizes = [stamp.size for path in used if (stamp := stamps.get(path))]
             entries[log_id] = replace(entry, size_bytes=sum(sizes), whole=len(sizes) == len(used) and all(sizes))
         return dict(sorted(entries.items()))
+
+    def _wanted(self, tables: Tables, records: list[Record]) -> list[Record]:
+        """A LiDAR that is left out still gives its keyframes their poses."""
+        return [r for r in records if self.sampling.with_lidar or tables.sensor(r.calibration)[1] == "camera"]
 
     def _stamps(self, paths: list[str]) -> dict[str, Stamp | None]:
         def single(path: str) -> dict[str, Stamp | None]:
@@ -152,7 +162,8 @@ class NuScenesSource(Source):
         """In order of time. The records are all of the log's, used or not."""
         tables, samples = self.scene(log_id)
         records = [record for sample in samples for record in tables.records.get(sample["token"], [])]
-        sensors = {tables.sensor(record.calibration) for record in records}
+        with needing(f"{MOUNTS}, with the 3x3 camera_intrinsic of each camera"):
+            sensors = {tables.sensor(record.calibration) for record in records}
         cameras = self._chosen_cameras(sorted(channel for channel, kind in sensors if kind == "camera"))
         lidars = [channel for channel, kind in sensors if kind == "lidar"]
         lidars.sort(key=lambda channel: (channel != "LIDAR_TOP", channel))
@@ -163,7 +174,7 @@ class NuScenesSource(Source):
             keys = {tables.sensor(r.calibration)[0]: r for r in tables.records.get(sample["token"], []) if r.is_key}
             chosen = [keys[channel] for channel in lidars + cameras if channel in keys]
             moments.append(Moment(sample["token"], nanoseconds(sample["timestamp"]), True, chosen))
-        moments += self._between(tables, moments, records, lidars, cameras)
+        moments += self._between(tables, moments, records, lidars * self.sampling.with_lidar, cameras)
         return tables, sorted(moments, key=lambda moment: moment.time_ns), records
 
     def truth(self, log: DriveLog) -> Boxes:
@@ -178,7 +189,7 @@ class NuScenesSource(Source):
         for record in records:
             if not record.is_key and key_times[0] < record.timestamp_ns < key_times[-1]:
                 free[tables.sensor(record.calibration)[0]].append(record)
-        if not free:
+        if not free or not lidars + cameras:
             return []
         leader = (lidars + cameras)[0]
         rate_hz = max(self.sampling.frame_rate_hz * bool(lidars), self.sampling.image_rate_hz)
@@ -205,19 +216,24 @@ class NuScenesSource(Source):
         poses = np.stack([tables.world_from_ego(by_time[time]) for time in times])
         return np.asarray(interpolate_poses(np.array(times), poses, np.array([time_ns]))[0])
 
-    def _frame(self, tables: Tables, moment: Moment, pose: Pose) -> Frame:
+    def _frame(self, tables: Tables, moment: Moment, records: list[Record]) -> Frame:
+        wanted = self._wanted(tables, moment.records)
+        with needing(POSES):
+            pose, poses = self._pose_at(tables, moment, records), list(map(tables.world_from_ego, wanted))
         images: list[Image] = []
         sweeps: list[Sweep] = []
-        for record in moment.records:
+        for record, world_from_ego in zip(wanted, poses, strict=True):
             self.store.url(record.path)
             channel, kind = tables.sensor(record.calibration)
             row = tables.row("calibrated_sensor", record.calibration)
-            with reading(f"{tables.name('calibrated_sensor')}, for {record.path}"):
-                poses = tables.world_from_ego(record), pose_of(row["translation"], row["rotation"])
-                capture = Capture(channel, record.path, record.timestamp_ns, *poses)
-                if kind == "camera":
+            name = f"{tables.name('calibrated_sensor')}, for {record.path}"
+            with needing(MOUNTS), reading(name):
+                mount = pose_of(row["translation"], row["rotation"])
+            capture = Capture(channel, record.path, record.timestamp_ns, world_from_ego, mount)
+            if kind == "camera":
+                with needing(INTRINSICS), reading(name):
                     intrinsics = np.array(row["camera_intrinsic"], float)
                     images.append(checked_image(capture, intrinsics, record.width, record.height))
-                else:
-                    sweeps.append(Sweep(**vars(capture)))
+            else:
+                sweeps.append(Sweep(**vars(capture)))
         return Frame(moment.name, moment.time_ns, pose, moment.is_key, tuple(images), tuple(sweeps))

@@ -113,7 +113,7 @@ class Tables:
         def keep(row: Row) -> None:
             if not row["filename"].endswith(".pcd"):
                 size = int(row.get("width") or 0), int(row.get("height") or 0)
-                tokens = row["calibrated_sensor_token"], row["ego_pose_token"]
+                tokens = row["calibrated_sensor_token"], row.get("ego_pose_token") or ""
                 record = Record(nanoseconds(row["timestamp"]), row["is_key_frame"], row["filename"], *tokens, *size)
                 records[row["sample_token"]].append(record)
 
@@ -143,4 +143,6 @@ class Tables:
 
     def world_from_ego(self, record: Record) -> Pose:
         with reading(f"{self.name('ego_pose')}, for {record.path}"):
+            if record.ego_pose not in self._ego_poses:
+                raise ValueError(f"no row has its ego_pose_token {record.ego_pose!r}")
             return pose_of(*self._ego_poses[record.ego_pose])

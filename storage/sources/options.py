@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -14,6 +14,7 @@ class Options(BaseModel):
 class Sampling(Options):
     """Which of a source's captures become part of a log."""
 
+    sensors: Literal["all", "camera"] = Field(default="all", description="With `camera`, no sweep is read")
     frame_rate_hz: float = Field(
         default=5.0, ge=0, description="Sweeps between keyframes are added up to this rate in all"
     )
@@ -23,6 +24,10 @@ class Sampling(Options):
     cameras: tuple[str, ...] = Field(
         default=(), description="Cameras to use; by default all, but of KITTI's only image_02"
     )
+
+    @property
+    def with_lidar(self) -> bool:
+        return self.sensors == "all"
 
 
 def times_between(key_times_ns: Sequence[int], rate_hz: float) -> list[int]:

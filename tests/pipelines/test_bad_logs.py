@@ -21,7 +21,7 @@ def test_lost_files_cost_only_their_sensors_frame(own_archive, label, rows, tmp_
     for fault, expected in zip(faults, ["no such file", "truncated", "not a JPEG", "truncated", "", ""], strict=True):
         assert expected in fault and bool(expected) == bool(fault)
     assert [len(frame["working_sensors"]) for frame in frames] == [3, 3, 3, 3, 4, 4]
-    assert [frame["covered_range_m"] > 0 for frame in frames] == [True, True, True, False, True, True]
+    assert all(frame["covered_range_m"] > 0 for frame in frames)
     assert Output(tmp_path / "out").current()[0].files.lost == outcome.lost
     without_lidar = [row for row in rows(tmp_path / "out") if row["timestamp_ns"] == frames[3]["timestamp_ns"]]
     assert {row["num_interior_pts"] for row in without_lidar} == {None}
@@ -33,7 +33,9 @@ def test_lost_files_cost_only_their_sensors_frame(own_archive, label, rows, tmp_
         ("ego_pose", 5, {"translation": [float("nan"), 0, 0]}, "not three finite numbers"),
         ("ego_pose", 5, {"translation": [-500, 0, 0]}, "the vehicle jumps"),
         ("ego_pose", 5, {"rotation": [0, 1, 0, 0]}, "does not point up"),
-        ("ego_pose", 5, {"token": "gone"}, "ego_pose.json"),
+        ("ego_pose", 5, {"token": "gone"}, "supply the vehicle's pose at each image"),
+        ("sample_data", 1, {"ego_pose_token": None}, "supply the vehicle's pose at each image"),
+        ("calibrated_sensor", 1, {"camera_intrinsic": []}, "has no intrinsics; supply each camera's 3x3"),
         ("calibrated_sensor", 0, {"rotation": [0, 0, 0, 0]}, "not a unit quaternion"),
         ("calibrated_sensor", 0, {"translation": [900, 0, 1800]}, "is mounted"),
         ("calibrated_sensor", 1, {"camera_intrinsic": [[0, 0, 0]] * 3}, "broken intrinsics"),
@@ -53,9 +55,9 @@ def test_a_broken_log_fails_alone(own_archive, own_output, label, rows, table, r
 
 def test_too_many_lost_files_fail_the_log(own_archive, own_output, label, rows):
     before = rows(own_output)
-    for path in own_archive.files("sim-1", "LIDAR_TOP")[:2]:
-        path.write_bytes(path.read_bytes()[:-3])
-    assert "2 of 6 sweeps are lost" in label(own_archive, own_output, "sim-1")["sim-1"].detail
+    for path in own_archive.files("sim-1", "CAM_FRONT")[:4]:
+        path.write_bytes(path.read_bytes()[:-200])
+    assert "4 of 18 images are lost" in label(own_archive, own_output, "sim-1")["sim-1"].detail
     assert rows(own_output) == before
 
 

@@ -23,11 +23,11 @@ def test_help_imports_nothing_heavy():
 
 
 def test_a_failed_log_gives_status_1_and_the_rest_are_published(call, own_archive, tmp_path):
-    for path in own_archive.files("sim-1", "LIDAR_TOP"):
+    for path in own_archive.files("sim-1", "CAM_FRONT"):
         path.unlink()
     status, text = call()
     assert status == 1
-    assert "sim-1: failed: 6 of 6 sweeps are lost" in text
+    assert "sim-1: failed: 6 of 18 images are lost" in text
     assert "Logs: 1 failed, 1 published" in text
     assert [path.name for path in (tmp_path / "out/labels").iterdir()] == ["sim-2.parquet"]
 
@@ -45,7 +45,6 @@ def test_a_dry_run_writes_nothing(call, tmp_path):
         (["--log", "sim_2"], "has no log sim_2; the nearest is sim-2"),
         (["--config", "none.yaml"], "none.yaml: no such file"),
         (["--proposals", "none.json"], "none.json: no such file"),
-        (["--sensors", "camera"], "not supported"),
         (["--out", "gs://bucket"], "a folder or starts with s3://"),
     ],
 )

@@ -112,7 +112,7 @@ def test_two_runs_on_one_log_publish_it_once(source, clean, label, tmp_path, mon
 
 def test_corrupt_logs_are_retried_alone(source, clean, label, proposed, tmp_path):
     broken = source.copy(tmp_path / "source")
-    for path in broken.files("log-001", "LIDAR_TOP"):
+    for path in broken.files("log-001", "CAM_FRONT"):
         path.write_bytes(b"rubbish")
     assert [outcome.status for outcome in label(broken, tmp_path / "out").values()] == [
         "published",

@@ -88,11 +88,11 @@ def test_a_night_takes_only_finished_uploads_that_are_new_or_changed(fleet, labe
 
     label(source, tmp_path, "log-000", "log-001")
     shutil.copy(*source.files("log-001", "CAM_FRONT")[:2])
-    shutil.rmtree(source.root / "samples/log-003/LIDAR_TOP")
+    shutil.rmtree(source.root / "samples/log-003/CAM_FRONT")
     assert night({}) == ["unchanged", "skipped", "skipped", "skipped"]
     assert night(AT_ONCE | LOWER) == ["unchanged", "published", "published", "failed"]
     assert night() == ["unchanged", "unchanged", "unchanged", "skipped"]
-    shutil.copytree(source.root / "samples/log-002/LIDAR_TOP", source.root / "samples/log-003/LIDAR_TOP")
+    shutil.copytree(source.root / "samples/log-002/CAM_FRONT", source.root / "samples/log-003/CAM_FRONT")
     assert night()[3] == "published"
     (tmp_path / "status/log-002.json").unlink()
     assert night({"discovery": {"quiet_minutes": 0, "recheck_days": 0}}) == ["unchanged"]

@@ -38,7 +38,7 @@ def relabelled(archive, own_output, label, shown):
 
 
 def test_status_shows_each_log(own_archive, own_output, label, cli, rows):
-    shutil.rmtree(own_archive.root / "samples/sim-2/LIDAR_TOP")
+    shutil.rmtree(own_archive.root / "samples/sim-2/CAM_FRONT")
     label(own_archive, own_output, "sim-2")
     good, bad = json.loads(cli("status", own_output, "--json")[1])["logs"]
     accepted = [row for row in rows(own_output, "labels") if row["log_id"] == "sim-1"]
@@ -48,7 +48,7 @@ def test_status_shows_each_log(own_archive, own_output, label, cli, rows):
     assert (good["state"], len(good["version"]["checks"]), good["seconds"]["propose"] > 0) == ("published", 5, True)
     assert PIL.Image.open(good["version"]["preview"]).height == 480
     assert (bad["state"], bool(bad["current"])) == ("failed", True)
-    assert "sim-2: failed: 6 of 6 sweeps are lost" in cli("status", own_output)[1]
+    assert "sim-2: failed: 6 of 18 images are lost" in cli("status", own_output)[1]
     assert f"{good['current']} by {good['run_id'][:8]}: current" in cli("status", own_output, "--log", "sim-1")[1]
     assert "the nearest is sim-1" in cli("status", own_output, "--log", "sim1")[1]
     assert cli("status", own_archive.root)[0] == 2
@@ -206,12 +206,12 @@ def test_a_log_that_is_forgotten_during_its_run_leaves_nothing(fleet, label, tmp
 
 
 def test_a_failed_run_calls_the_webhook_and_never_shows_its_address(own_archive, cli, webhook, tmp_path):
-    shutil.rmtree(own_archive.root / "samples/sim-1/LIDAR_TOP")
+    shutil.rmtree(own_archive.root / "samples/sim-1/CAM_FRONT")
     options = "--out", tmp_path / "out", "--detections", own_archive.detections, "--runner", "inline"
     assert cli("label", own_archive, *options, "--log", "sim-1")[0] == 1
     (call,) = webhook.calls
     assert "1 failed" in call["text"]
-    assert "sweeps are lost" in call["logs"]["sim-1"]
+    assert "images are lost" in call["logs"]["sim-1"]
     webhook.status = 500
     status, text = cli("label", tmp_path / "nowhere", *options)
     assert (status, "status 500" in text, "open-sesame" in text) == (2, True, False)

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 from splatlabel.models.geometry import transform
+from splatlabel.models.sim import simulate
 from splatlabel.pipelines.stages.ingest import check_captures
 from splatlabel.storage.errors import BadInput
-from tape import CLOUD, DRIVERS, LIVOX, PACKETS, Tape, add_sweep, cloud_message, skewed
+from tape import CLOUD, DRIVERS, LIVOX, PACKETS, Tape, add_sweep, cloud_message, record, skewed
 
 POINTS = "/top/points"
 
@@ -99,3 +100,13 @@ def test_raw_packets_are_not_mistaken_for_a_rig_without_lidar(tape, truth, playe
     with pytest.raises(BadInput, match=r"/velodyne_packets \(velodyne_msgs/VelodyneScan\).*PointCloud2"):
         played(packets)
     assert not played(packets, {"ignore": "*_packets"}).frames[0].sweeps
+
+
+def test_the_cameras_time_the_frames_once_the_lidar_has_failed(played):
+    drive = simulate(2, frames=8, rate_hz=2, image_width=32, cameras=1)
+    tape, failure_ns = record(drive, every=1000), drive.log.frames[3].timestamp_ns
+    tape.messages = [each for each in tape.messages if each[0] != "/top/points" or each[2] < failure_ns]
+    frames = played(tape).frames
+    assert [(len(frame.sweeps), len(frame.images)) for frame in frames] == [(1, 1)] * 3 + [(0, 1)] * 5
+    np.testing.assert_allclose(frames[-1].world_from_ego, drive.true_pose(frames[-1].timestamp_ns), atol=0.01)
+    assert [len(frame.sweeps) for frame in played(tape, sampling={"sensors": "camera"}).frames] == [0] * 8

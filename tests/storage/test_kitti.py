@@ -1,12 +1,10 @@
-import shutil
-
 import numpy as np
 import PIL.Image
 import pytest
 from splatlabel.models.geometry import project, transform
 from splatlabel.storage.digest import digest
 from splatlabel.storage.errors import BadInput
-from splatlabel.storage.sources import open_source
+from splatlabel.storage.sources import Sampling, open_source
 
 DRIVE = "2011_09_26_drive_0042_sync"
 SPEED_MPS, WALL_M, FRAMES = 20.0, 30.0, 4
@@ -99,11 +97,24 @@ def test_a_truncated_list_of_stamps_is_not_taken_for_a_rig_without_lidar(kitti):
         open_source(kitti).read(DRIVE)
 
 
-def test_a_rig_without_lidar_is_skipped(kitti, label, tiny_detector, tmp_path):
-    shutil.rmtree(kitti / DRIVE / "velodyne_points")
-    (outcome,) = label(kitti, tmp_path / "out", settings={"detector": {"model": str(tiny_detector)}}).values()
-    assert outcome.status == "skipped"
-    assert "no LiDAR" in outcome.detail
+@pytest.mark.parametrize(
+    ("gone", "sensors", "offset_ms", "sweeps"),
+    [("", "all", 10, 0), ("data", "all", 0, 1), ("data", "camera", 0, 0), ("timestamps.txt", "all", 10, 1)],
+)
+def test_frames_are_timed_by_the_lidars_stamps_while_those_are_there(kitti, gone, sensors, offset_ms, sweeps):
+    (kitti / DRIVE / "velodyne_points" / gone).rename(kitti / "elsewhere")
+    frame = open_source(kitti, Sampling(sensors=sensors)).read(DRIVE).frames[1]
+    assert (frame.timestamp_ns, len(frame.sweeps)) == (1317042145_100_000_000 + offset_ms * 10**6, sweeps)
+    assert frame.world_from_ego[0, 3] == pytest.approx(SPEED_MPS * (0.1 + offset_ms / 1000), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("gone", "advice"), [(f"{DRIVE}/oxts", "the vehicle's poses"), ("calib_cam_to_cam.txt", "the cameras' intrinsics")]
+)
+def test_a_drive_without_poses_or_intrinsics_says_what_to_supply(kitti, gone, advice):
+    (kitti / gone).rename(kitti / "elsewhere")
+    with pytest.raises(BadInput, match=f"{gone}.*; supply {advice}"):
+        open_source(kitti / DRIVE).read(DRIVE)
 
 
 @pytest.mark.parametrize(

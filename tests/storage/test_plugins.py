@@ -3,15 +3,17 @@
 import json
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import PIL.Image
 import pytest
+from splatlabel.pipelines.stages.ingest import check_geometry
 from splatlabel.storage.coco import encode_coco
 from splatlabel.storage.errors import BadInput
 from splatlabel.storage.output import Output
-from splatlabel.storage.sources import SourceSettings, open_source, reopen_source
+from splatlabel.storage.sources import Sampling, SourceSettings, open_source, reopen_source
 
 MANUAL = Path(__file__).parents[2] / "docs/recordings.md"
 
@@ -77,3 +79,13 @@ def test_an_installed_plugin_needs_no_setting(site, private, archive, bucket, up
 def test_a_wrong_plugin_is_named(name, cause, site, archive):
     with pytest.raises(BadInput, match=f"{name}.*{cause}"):
         open_source(archive.root, settings=SourceSettings(plugin=name))
+
+
+def test_a_plugin_need_not_know_of_cameras_alone(site, private, tmp_path):
+    source = open_source(private, Sampling(sensors="camera"), SourceSettings(plugin="acme_logs:AcmeSource"))
+    log = source.pending("run1").read(tmp_path)
+    assert {(len(frame.images), len(frame.sweeps)) for frame in log.frames} == {(1, 0)}
+    for name in ("intrinsics", "world_from_ego"):
+        frame = replace(log.frames[0], images=(replace(log.frames[0].images[0], **{name: None}),))
+        with pytest.raises(BadInput, match=f"supply .* {name}"):
+            check_geometry(replace(log, frames=(frame,)))

@@ -82,12 +82,12 @@ def test_each_log_of_a_run_succeeds_or_fails_alone(own_archive, instance, tmp_pa
     assert not (tmp_path / "out/labels").exists()
 
     result = materialize([labeling], **options)
-    assert "sweeps are lost" in str(result.failure_data_for_node("labeling").user_failure_data.metadata["causes"])
+    assert "images are lost" in str(result.failure_data_for_node("labeling").user_failure_data.metadata["causes"])
     assert instance.get_materialized_partitions(AssetKey("splats")) == {"sim-2"}
     shown = last_metadata(instance.fetch_materializations, "sim-2")
     assert (shown["frames"], shown["lineage"]["source"]) == (6, str(own_archive))
     assert {"accepted", "accepted_share", "seconds", "preview", "checks"} <= set(shown)
-    assert "sweeps are lost" in last_metadata(instance.fetch_observations, "sim-1")["cause"]
+    assert "images are lost" in last_metadata(instance.fetch_observations, "sim-1")["cause"]
     assert Output(labeler.out).manifest("sim-2").history[0].run_id == result.run_id
 
 
@@ -139,7 +139,7 @@ def test_the_overview_shows_what_the_command_line_did(own_archive, own_output, l
     published, summary = result.asset_events
     assert (published.partition, "preview" in published.metadata) == ("sim-2", True)
     assert (summary.metadata["published"].value, summary.metadata["failed"].value) == (1, 1)
-    assert "sweeps are lost" in summary.metadata["to look at"].records[0].data["why"]
+    assert "images are lost" in summary.metadata["to look at"].records[0].data["why"]
     assert not overview.follow_output(build_sensor_context(cursor=result.cursor, **options)).asset_events
 
 
@@ -172,7 +172,7 @@ def test_the_daemon_runs_a_night_and_a_backfill(
 ):
     """The backfill labels log-001. The night labels log-002 and fails on log-000. A run on Ray is cancelled."""
     source, port, home, out = fleet(3), free_port(), tmp_path / "home", tmp_path / "out"
-    for path in source.files("log-000", "LIDAR_TOP"):
+    for path in source.files("log-000", "CAM_FRONT"):
         path.write_bytes(b"rubbish")
     (tmp_path / "s.yaml").write_text("denoiser: {mode: off}\ndiscovery: {quiet_minutes: 0}\ncompute: {runner: inline}")
 
@@ -204,7 +204,7 @@ def test_the_daemon_runs_a_night_and_a_backfill(
         ask(f'mutation {{terminateRun(runId: "{run_id}") {{__typename}}}}')
         eventually(lambda: not ray_processes(), 30)
         call = eventually(lambda: webhook.calls, 300)[0]
-        assert "sweeps are lost" in call["logs"]["log-000"]
+        assert "images are lost" in call["logs"]["log-000"]
         with DagsterInstance.from_config(str(home)) as instance:
             assert instance.get_run_by_id(run_id).status == DagsterRunStatus.CANCELED
             assert instance.get_run_by_id(call["run_id"]).tags["dagster/priority"] == "10"

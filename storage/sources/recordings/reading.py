@@ -74,10 +74,11 @@ def read_recording(
             others = listed(f"{topic.name} ({topic.type}, {topic.encoding})" for topic in survey.others)
             raise ValueError(f"has no ROS messages with images or point clouds; its other topics are {others}")
         transforms = Transforms(survey, vehicle)
-        lidars = find_lidars(survey, vehicle, transforms)
+        lidars = find_lidars(survey, vehicle, transforms) if sampling.with_lidar else []
         cameras = find_cameras(survey, vehicle, transforms, sampling.cameras)
         if not lidars and not cameras:
-            raise ValueError(f"none of {listed(survey.streams)} is a camera or a LiDAR; name them in the vehicle file")
+            kinds = "a camera or a LiDAR" if sampling.with_lidar else "a camera"
+            raise ValueError(f"none of {listed(survey.streams)} is {kinds}; name them in the vehicle file")
         for sensor, count in Counter(device.name for device in lidars + cameras).items():
             if count > 1:
                 raise ValueError(f"{count} sensors are called {sensor}; give each a name in the vehicle file")

@@ -230,7 +230,8 @@ def _lidar_topics(survey: Survey, vehicle: Vehicle, transforms: Transforms) -> l
     if not named and not by_frame and (unusable := _undecoded(survey, vehicle, PACKETS) | clouds.keys()):
         raise ValueError(
             f"has no sweeps that can be read, only {listed(unusable)}: supply sensor_msgs/PointCloud2 in the "
-            "LiDAR's frame, as its driver makes from the packets, or ignore these in the vehicle file"
+            "LiDAR's frame, as its driver makes from the packets, or ignore these in the vehicle file, "
+            "or label with --sensors camera"
         )
     return sorted(named + [topics[0] for topics in by_frame.values()])
 

@@ -17,6 +17,7 @@ from .vehicle import Lidar
 
 RATE_SLACK = 0.1  # a 10 Hz sensor may run at 10.1
 NEAR_NS = (60_000_000, 300_000_000)  # the least and most that a capture may lie from its frame
+SILENT_NS, SILENT_PERIODS = 10**9, 2.5  # a sensor has failed if it is silent for longer than both
 
 
 def _period_ns(times_ns: ndarray) -> float:
@@ -44,6 +45,29 @@ def _with_rate(times_ns: ndarray, keys: ndarray, rate_hz: float) -> Int[ndarray,
     return np.union1d(keys, _nearest(times_ns, wanted_ns))
 
 
+def _moments(device: Device, sampling: Sampling, rate_hz: float) -> dict[int, bool]:
+    """The times of the frames that a device would lead, and whether each is a keyframe."""
+    keys = _keyframes(device.times_ns, rate_hz)
+    used = _with_rate(device.times_ns, keys, max(sampling.frame_rate_hz * (not device.optics), sampling.image_rate_hz))
+    return dict(zip(device.times_ns[used].tolist(), np.isin(used, keys).tolist(), strict=True))
+
+
+def _led_in_turn(devices: Sequence[Device], sampling: Sampling, rate_hz: float) -> dict[int, bool]:
+    """While the devices before it are silent, the next one leads."""
+    moments, heard_ns = _moments(devices[0], sampling, rate_hz), devices[0].times_ns
+    period_ns = _period_ns(heard_ns) if len(heard_ns) > 2 else 0
+    silent_ns, clear_ns = max(SILENT_NS, SILENT_PERIODS * period_ns), max(period_ns, 1e9 / rate_hz) / 2
+    for device in devices[1:]:
+        own_ns, after = device.times_ns, np.searchsorted(heard_ns, device.times_ns)
+        start_ns, end_ns = np.r_[own_ns[0], heard_ns][after], np.r_[heard_ns, own_ns[-1]][after]
+        is_clear = np.abs(heard_ns[_nearest(heard_ns, own_ns)] - own_ns) > clear_ns
+        leads_ns = own_ns[(end_ns - start_ns > silent_ns) & is_clear]
+        own = _moments(device, sampling, rate_hz)
+        moments |= {time_ns: own[time_ns] for time_ns in leads_ns.tolist() if time_ns in own}
+        heard_ns = np.union1d(heard_ns, leads_ns)
+    return dict(sorted(moments.items()))
+
+
 def _match(device: Device, times_ns: ndarray, is_key: ndarray) -> dict[int, int]:
     """For each frame that has one, the row of the nearest message. Two frames never share it: a keyframe wins."""
     nearest = _nearest(device.times_ns, times_ns)
@@ -60,13 +84,11 @@ class Timeline:
 
     def frames(self, lidars: list[Device], cameras: list[Device], sampling: Sampling, rate_hz: float) -> list[Frame]:
         """They are timed by the first LiDAR, or else the first camera."""
-        reference_ns = (lidars + cameras)[0].times_ns
-        keys = _keyframes(reference_ns, rate_hz)
-        used = _with_rate(reference_ns, keys, max(sampling.frame_rate_hz * bool(lidars), sampling.image_rate_hz))
-        times_ns, is_key = reference_ns[used], np.isin(used, keys)
-        everywhere = np.arange(len(used))
+        moments = _led_in_turn(lidars + cameras, sampling, rate_hz)
+        times_ns, is_key = np.array(list(moments)), np.array(list(moments.values()))
+        everywhere = np.arange(len(moments))
         pictured = _with_rate(times_ns, np.flatnonzero(is_key), sampling.image_rate_hz) if lidars else everywhere
-        captures: list[list[Capture]] = [[] for _ in used]
+        captures: list[list[Capture]] = [[] for _ in moments]
         for device in lidars + cameras:
             frames = pictured if device.optics else everywhere
             matched = _match(device, times_ns[frames], is_key[frames])
@@ -74,16 +96,18 @@ class Timeline:
                 raise ValueError(f"{device.stream.topic.name}: none of its messages lies near a frame in time")
             for frame, capture in zip(matched, self._captures(device, list(matched.values())), strict=True):
                 captures[frames[frame]].append(capture)
+        poses = self.transforms.path.at_each(times_ns)
         return [
             Frame(
                 f"{self.log_id}/{time_ns}",
                 time_ns,
-                own[0].world_from_ego,
+                pose,
                 key,
                 tuple(capture for capture in own if isinstance(capture, Image)),
                 tuple(capture for capture in own if isinstance(capture, Sweep)),
             )
-            for time_ns, key, own in zip(times_ns.tolist(), is_key.tolist(), captures, strict=True)
+            for (time_ns, key), pose, own in zip(moments.items(), poses, captures, strict=True)
+            if own
         ]
 
     def _captures(self, device: Device, chosen: list[int]) -> list[Capture]:
