@@ -238,7 +238,7 @@ COMMANDS: tuple[tuple[str, str | tuple[Callable[[ArgumentParser], None], Callabl
     ("label", (_label, commands.label), "label the logs of a source"),
     ("backfill", (_backfill, commands.label), "label, and also redo the logs that other weights or code labelled"),
     ("view", ".view_command", "look at scenes and labels in a browser, and correct them"),
-    ("correct", ".correct_command", "publish reviewers' corrections from a file"),
+    ("correct", ".correct_command", "list a log's corrections, or import them from Parquet"),
     ("export", ".export_command", "write the labels in nuScenes' or KITTI's format"),
     ("reconstruct", (_reconstruct, commands.reconstruct), "fit published scenes to their images, for new viewpoints"),
     ("render", (_render, commands.render), "draw a scene from any viewpoint, or as a video"),

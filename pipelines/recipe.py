@@ -16,7 +16,7 @@ from .settings import Settings
 
 PACKAGE = Path(__file__).parent.parent
 LABELING_CODE = ("models", "storage/sources", *(f"pipelines/stages/{s}.py" for s in ("ingest", "observe", "filter")))
-NOT_LABELING = {"sim", "checks", "render", "reconstruct"}  # folders of models/
+NOT_LABELING = {"sim", "checks", "render", "reconstruct", "review", "reference", "feedforward"}  # folders of models/
 MODEL_SETTINGS: dict[str, Any] = {
     "source": {"keyframe_rate_hz", "vehicle", "join_splits", "plugin"},
     "sampling": True,
