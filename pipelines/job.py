@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..models.calibration import Calibration
 from ..models.drive import DriveLog
+from ..models.naming import Naming
 from ..models.scene import Boxes, Detections
 from ..storage.coco import CocoFile
 from ..storage.digest import digest
@@ -15,6 +16,7 @@ from ..storage.ledger import Standing
 from ..storage.proposals import ProposalFile
 from ..storage.records import Manifest, ModelIds, Origin, Version
 from ..storage.sources import Pending
+from .class_settings import ClassSettings
 from .recipe import Recipe
 from .settings import FilterSettings
 from .stages.ingest import check_geometry, identity_of
@@ -50,12 +52,16 @@ class Inputs:
         """Whether these are the inputs of the manifest's last labelled version, whatever the models were then."""
         scene_key = self.scene_key(sha256, version.models, version.settings["detector"]["max_rate_hz"])
         settings = FilterSettings.model_construct(**version.settings["filter"])
-        return manifest.content_key == version_key(scene_key, version.calibration, settings)
+        classes = ClassSettings.model_validate(version.settings.get("classes", {}))
+        return manifest.content_key == version_key(scene_key, version.calibration, settings, classes.naming)
 
 
-def version_key(scene_key: str, calibration: Calibration, settings: FilterSettings) -> str:
+def version_key(
+    scene_key: str, calibration: Calibration, settings: FilterSettings, naming: Naming | None = None
+) -> str:
     """All that decides the published version."""
-    return digest(scene_key, calibration, settings.floor, settings.covered_range_m)
+    own_names = [naming.taxonomy] if naming and naming != Naming() else []
+    return digest(scene_key, calibration, settings.floor, settings.covered_range_m, *own_names)
 
 
 @dataclass(frozen=True, eq=False)

@@ -63,6 +63,8 @@ class Request:
 
 def make_recipe(request: Request) -> Recipe:
     settings, out = request.settings, open_store(request.out)
+    if not request.proposals:
+        settings.classes.check_known()
     models = resolve_models(settings, bool(request.detections), download=not request.dry_run)
     calibration = resolve_calibration(settings, models.ids.denoiser)
     cache = open_store(request.cache).address if request.cache else out.url("cache")

@@ -23,7 +23,7 @@ MODEL_SETTINGS: dict[str, Any] = {
     "detector": {"model", "max_rate_hz"},
     "denoiser": True,
 }
-FILTER_SETTINGS: dict[str, Any] = {"filter": True, "checks": {"hold"}}
+FILTER_SETTINGS: dict[str, Any] = {"filter": True, "checks": {"hold"}, "classes": {"taxonomy", "rename", "drop"}}
 
 LastStage = Literal["ingest", "observe", "publish"]
 # Which changes make a run redo a log. `nightly`: its files. `label`: also the settings. `backfill`: also the models.

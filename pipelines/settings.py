@@ -13,6 +13,7 @@ from ..storage.errors import BadInput
 from ..storage.sources import Sampling, SourceSettings
 from ..storage.store import split_address
 from ..storage.typed_files import read_yaml
+from .class_settings import ClassSettings
 
 FILE_SETTINGS = (("source", "vehicle"), ("filter", "calibration"), ("denoiser", "weights"), ("detector", "model"))
 
@@ -120,6 +121,7 @@ class Settings(Section):
     sampling: Sampling = Sampling()
     ingest: IngestSettings = IngestSettings()
     detector: DetectorSettings = DetectorSettings()
+    classes: ClassSettings = ClassSettings()
     denoiser: DenoiserSettings = DenoiserSettings()
     filter: FilterSettings = FilterSettings()
     checks: CheckSettings = CheckSettings()
@@ -145,11 +147,11 @@ def setting_fields(section: type[BaseModel] = Settings, prefix: str = "") -> dic
 
 
 def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """An empty value changes nothing."""
+    """An empty section or setting changes nothing."""
     merged = dict(base)
     for key, value in changes.items():
         if isinstance(value, dict) and isinstance(base.get(key, {}), dict):
-            merged[key] = _merged(base.get(key, {}), value)
+            merged[key] = base.get(key, {}) | {name: each for name, each in value.items() if each is not None}
         elif value is not None:
             merged[key] = value
     return merged
@@ -157,6 +159,8 @@ def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
 
 def _explain(problem: Mapping[str, Any]) -> str:
     name = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "value_error":
+        return f"{name}: {problem['ctx']['error']}"
     if problem["type"] != "extra_forbidden":
         return f"{name}: {problem['msg']}, not {problem['input']!r}"
 

@@ -1,0 +1,33 @@
+"""Label tables between the standard class names and a user's own."""
+
+from collections.abc import Mapping
+
+import pyarrow as pa
+
+from ..models.naming import Naming
+
+
+def _with(table: pa.Table, name: str, values: list) -> pa.Table:
+    field = table.schema.field(name)
+    return table.set_column(table.column_names.index(name), field, pa.array(values, field.type))
+
+
+def with_standard_names(table: pa.Table, naming: Naming) -> pa.Table:
+    """Of a `labels` or `review` table. Its rows stay as they are."""
+    if not naming.names:
+        return table
+    pairs = zip(table["category"].to_pylist(), table["track_uuid"].to_pylist(), strict=True)
+    return _with(table, "category", [naming.standard(*pair) for pair in pairs])
+
+
+def with_published_names(tables: Mapping[str, pa.Table], naming: Naming) -> tuple[dict[str, pa.Table], Naming]:
+    """The three tables without the dropped classes, and the naming that leads back from them."""
+    named, tracks = dict(tables), set()
+    for name in ("labels", "review"):
+        standard = tables[name]["category"].to_pylist()
+        tracks |= set(zip(tables[name]["track_uuid"].to_pylist(), standard, strict=True))
+        table = _with(tables[name], "category", list(map(naming.published, standard)))
+        named[name] = table.filter(table["category"].is_valid())
+    covered = list(map(naming.classes, tables["frames"]["covered_classes"].to_pylist()))
+    named["frames"] = _with(tables["frames"], "covered_classes", covered)
+    return named, naming.remembering(sorted(tracks))
