@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from .taxonomy import TAXONOMY_VERSION
+from .taxonomy import CLASSES, TAXONOMY_VERSION
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,9 @@ class Naming:
         return list(dict.fromkeys(filter(None, map(self.published, standard))))
 
     def standard(self, published: str, track_uuid: str = "") -> str:
-        """A merged name gives the track's own class, or else the first class that was given that name."""
-        candidates = self.tracks.get(track_uuid, published), published, *self.names
-        return next((name for name in candidates if self.published(name) == published), published)
+        """A merged name gives the track's own class, or else its first class in the order of `CLASSES`."""
+        candidates = self.tracks.get(track_uuid), *[published] * (published in CLASSES), *CLASSES, *sorted(self.names)
+        return next((name for name in candidates if name and self.published(name) == published), published)
 
     def remembering(self, tracks: Iterable[tuple[str, str]]) -> Self:
         """`tracks` are ids with their standard classes."""

@@ -21,13 +21,12 @@ def with_standard_names(table: pa.Table, naming: Naming) -> pa.Table:
 
 
 def with_published_names(tables: Mapping[str, pa.Table], naming: Naming) -> tuple[dict[str, pa.Table], Naming]:
-    """The three tables without the dropped classes, and the naming that leads back from them."""
+    """Of three tables that have no box of a dropped class. The new naming leads back from them."""
     named, tracks = dict(tables), set()
     for name in ("labels", "review"):
         standard = tables[name]["category"].to_pylist()
         tracks |= set(zip(tables[name]["track_uuid"].to_pylist(), standard, strict=True))
-        table = _with(tables[name], "category", list(map(naming.published, standard)))
-        named[name] = table.filter(table["category"].is_valid())
+        named[name] = _with(tables[name], "category", list(map(naming.published, standard)))
     covered = list(map(naming.classes, tables["frames"]["covered_classes"].to_pylist()))
     named["frames"] = _with(tables["frames"], "covered_classes", covered)
     return named, naming.remembering(sorted(tracks))

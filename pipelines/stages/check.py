@@ -12,7 +12,9 @@ from ...models.checks.drift import Profile, check_drift, profile_of
 from ...models.checks.gaps import check_gaps
 from ...models.checks.plausibility import NAME as PLAUSIBILITY
 from ...models.checks.plausibility import check_boxes
+from ...models.naming import Naming
 from ...models.scene import Boxes
+from ...storage.named_tables import with_standard_names
 from ...storage.tables import CENTRE, FRAMES, LABELS, ROTATION, SIZE, SPREAD, VELOCITY, track_numbers
 
 __all__ = ["Profile", "check_agreement", "check_drift", "check_gaps", "check_plausibility", "check_schema", "profile"]
@@ -74,8 +76,8 @@ def check_schema(tables: Tables) -> Check:
     return Check("schema", not faults, bool(faults), "; ".join(faults) or "the tables are valid", figures)
 
 
-def _accepted(tables: Tables) -> Boxes:
-    labels = tables["labels"]
+def _accepted(tables: Tables, naming: Naming | None) -> Boxes:
+    labels = with_standard_names(tables["labels"], naming or Naming())
     return Boxes.of(
         np.searchsorted(tables["frames"]["timestamp_ns"].to_numpy(), labels["timestamp_ns"].to_numpy()),
         labels["category"].to_numpy(),
@@ -90,17 +92,17 @@ def _accepted(tables: Tables) -> Boxes:
     )
 
 
-def check_plausibility(tables: Tables) -> Check:
+def check_plausibility(tables: Tables, naming: Naming | None = None) -> Check:
     if not check_schema(tables).passed:
         return Check(PLAUSIBILITY, True, False, "not enough evidence: the tables are not valid", conclusive=False)
     times_ns = tables["frames"]["timestamp_ns"].to_numpy()
-    return check_boxes(_accepted(tables), (times_ns - times_ns[:1]) * 1e-9, _poses(tables["frames"]))
+    return check_boxes(_accepted(tables, naming), (times_ns - times_ns[:1]) * 1e-9, _poses(tables["frames"]))
 
 
-def profile(tables: Tables) -> Profile:
+def profile(tables: Tables, naming: Naming | None = None) -> Profile:
     """What `check_drift` compares. Tables that are not valid have an empty one."""
     if not check_schema(tables).passed:
         return {}
     rigs = tables["frames"]["sensors"].to_pylist()
     has_lidar = [any(sensor["kind"] == "lidar" and sensor["sha256"] for sensor in rig) for rig in rigs]
-    return profile_of(_accepted(tables), len(tables["review"]), has_lidar)
+    return profile_of(_accepted(tables, naming), len(tables["review"]), has_lidar)
