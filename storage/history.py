@@ -25,12 +25,14 @@ class Choice:
 
     def among(self, output: Output, manifest: Manifest) -> list[str]:
         """The most recently current one is last."""
+        if self.version and (base := manifest.under(self.version)) != self.version:
+            raise BadInput(f"{self.version} is version {base} with corrections: name that, or undo those in the viewer")
         return [version_id for version_id in manifest.available() if self._fits(output, manifest, version_id)]
 
     def _fits(self, output: Output, manifest: Manifest, version_id: str) -> bool:
         if self.version not in (None, version_id):
             return False
-        if self.snapshot is not None and self.snapshot.get(manifest.log_id) != version_id:
+        if self.snapshot is not None and manifest.under(self.snapshot.get(manifest.log_id, "")) != version_id:
             return False
         runs = (commit.run_id for commit in manifest.history if commit.version_id == version_id)
         if self.run and not any(run_id.startswith(self.run) for run_id in runs):

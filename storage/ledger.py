@@ -170,7 +170,8 @@ class Ledger:
         standing = standing.model_copy(update={"seal": seal, "setback": report.standing.setback})
         run = report.run
         if manifest and manifest.history and not run:
-            run = Run(run_id=manifest.history[-1].run_id, time=manifest.history[-1].time, seconds={}, amounts={})
+            last = next(commit for commit in reversed(manifest.history) if not commit.base)
+            run = Run(run_id=last.run_id, time=last.time, seconds={}, amounts={})
         return report.model_copy(update={"standing": standing, "version": summary, "run": run})
 
     def _stamps(self) -> dict[str, Stamp]:

@@ -47,6 +47,10 @@ def work_folder(log_id: str) -> str:
     return f"work/{file_name(log_id)}"
 
 
+def corrections_folder(log_id: str) -> str:
+    return f"corrections/{file_name(log_id)}"
+
+
 def tombstone_key(log_id: str) -> str:
     return f"forgotten/{file_name(log_id)}.json"
 
@@ -109,11 +113,17 @@ class Output:
             raise BadInput(f"{self.store.address}: nothing is published here")
         return versions
 
+    def uncorrected(self, version: Version) -> Version:
+        """The version as the model made it."""
+        if not version.base:
+            return version
+        return self.version(version.log_id, version.base).model_copy(update={"origin": version.origin})
+
     def table(self, version: Version, name: str) -> pa.Table:
         return decode_table(*self._read(version.log_id, version.version_id, f"{name}.parquet"))
 
     def splat_files(self, version: Version) -> Iterator[tuple[str, bytes]]:
-        folder = version_folder(version.log_id, version.version_id, "splats")
+        folder = version_folder(version.log_id, version.uncorrected, "splats")
         for key in sorted(key for key in self.store.walk(folder) if "/." not in key):
             yield key.removeprefix(f"{folder}/"), self.store.read(key)
 
@@ -129,9 +139,9 @@ class Output:
         splats: Iterable[tuple[str, bytes]],
         preview: bytes | None = None,
     ) -> int:
-        """Nobody looks at these files before `commit`. A version's id covers its content, so a rewrite is harmless.
+        """Nobody looks at these files before a manifest names them. Returns how many bytes they have.
 
-        Returns how many bytes they have.
+        A version's id covers its content, so a rewrite is harmless.
         """
         folder, scene = (version_folder(version.log_id, version.version_id, top) for top in ("versions", "splats"))
         files = chain(
@@ -173,7 +183,7 @@ class Output:
                 return manifest
         raise OSError(f"{self.store.address}: other runs kept changing the manifest of {log_id}")
 
-    def commit(
+    def committing(
         self,
         log_id: str,
         origin: Origin,
@@ -181,8 +191,8 @@ class Output:
         run_id: str,
         keys: Mapping[str, Any],
         held: Held | None = None,
-    ) -> Manifest:
-        """Record a labelled version. It becomes the current one, unless it is held back or was retracted before."""
+    ) -> Callable[[Manifest | None], Manifest]:
+        """The change that records a labelled version. That becomes current, unless it is held back or retracted."""
 
         def change(old: Manifest | None) -> Manifest:
             blank: dict[str, Any] = {"log_id": log_id, "current": None, "history": []}
@@ -193,11 +203,11 @@ class Output:
             is_in_force = old and old.latest == version_id and not old.held and not old.rolled_back
             if is_in_force or version_id in manifest.retracted:
                 return manifest
-            if held and held.inputs_key != manifest.released and version_id != manifest.current:
+            if held and held.inputs_key != manifest.released and version_id != manifest.uncorrected:
                 return manifest.model_copy(update={"held": held})
             return manifest.moved_to(Commit(version_id=version_id, run_id=run_id, time=now()))
 
-        return self.update(log_id, change)
+        return change
 
     def mirror(self, log_id: str) -> Manifest | None:
         """Copy the current version's tables where they differ, and return the manifest that they then agree with.

@@ -2,9 +2,10 @@
 
 import json
 from datetime import UTC, datetime
+from operator import not_
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from ..models.calibration import Calibration
 from ..models.checks import Check
@@ -96,7 +97,15 @@ class Summary(Part):
     counts: Counts
     checks: list[Check] = []
     profile: dict[str, float] = {}  # what later logs are compared with
-    parent: str | None = None  # of a refined version, the labelled one that it goes back to
+    parent: str | None = None  # of a refined or corrected version, the labelled one that it goes back to
+    base: str | None = None  # of a corrected version, the one under its corrections
+    corrections: int = 0  # how many of the log's it has taken in
+    unmatched: list[int] = []  # the numbers of those that match no track of the model
+
+    @property
+    def uncorrected(self) -> str:
+        """The version that has the model's own boxes, and the splats."""
+        return self.base or self.version_id
 
 
 class Version(Summary, Document):
@@ -111,8 +120,10 @@ class Version(Summary, Document):
 
 class Commit(Part):
     version_id: str
-    run_id: str  # or the operator's command, "restore" or "retract"
+    run_id: str  # or the operator's command, "restore" or "retract"; or "review"
     time: str
+    base: str | None = Field(default=None, exclude_if=not_)  # these two are as in the version
+    corrections: int = Field(default=0, exclude_if=not_)
 
 
 class Making(Part):
@@ -149,15 +160,28 @@ class Manifest(Document):
 
     @property
     def latest(self) -> str | None:
-        return self.labelled or self.current
+        return self.labelled or self.uncorrected
+
+    def under(self, version_id: str) -> str:
+        """The version itself, or if it is a corrected one, the one under its corrections."""
+        return next((c.base for c in self.history if c.version_id == version_id and c.base), version_id)
+
+    @property
+    def uncorrected(self) -> str | None:
+        return self.current and self.under(self.current)
+
+    @property
+    def corrections(self) -> int:
+        """How many the current version has taken in."""
+        return next((c.corrections for c in reversed(self.history) if c.version_id == self.current), 0)
 
     def available(self) -> list[str]:
-        """The published versions that still have their files, the most recently current one last."""
-        newest_first = dict.fromkeys(commit.version_id for commit in reversed(self.history))
+        """The published versions of the model that still have their files, the most recently current one last."""
+        newest_first = dict.fromkeys(commit.version_id for commit in reversed(self.history) if not commit.base)
         return [version_id for version_id in reversed(newest_first) if version_id not in self.collected]
 
     def moved_to(self, commit: Commit) -> Self:
-        if commit.version_id == self.current:
+        if commit.version_id in (self.current, self.uncorrected):
             return self
         collected = [version_id for version_id in self.collected if version_id != commit.version_id]
         changes = {"current": commit.version_id, "history": [*self.history, commit], "collected": collected}

@@ -20,7 +20,7 @@ from .snapshots import all_snapshots, remove_from_snapshots
 from .store import Stamp, open_store
 
 DAY_S = 86_400
-LOG_FOLDERS = ("splats", "versions", "work")  # each has a folder for each log
+LOG_FOLDERS = ("splats", "versions", "work", "corrections")  # each has a folder for each log
 UNCLAIMED_S = DAY_S  # a younger file that nothing refers to may belong to a run that is still going
 
 
@@ -51,8 +51,9 @@ def _garbage(
     kept = {*pinned, *(version_id for version_id, left in left_s.items() if moment - left < keep_s)}
     if manifest:
         kept |= {version_id for version_id in (manifest.current, manifest.latest) if version_id}
+        kept |= set(map(manifest.under, kept))
     by_version: dict[str, dict[str, Stamp]] = defaultdict(dict)
-    for key, stamp in files.items():
+    for key, stamp in (item for item in files.items() if not item[0].startswith("corrections/")):
         by_version["" if key.startswith("work/") else key.split("/")[2]][key] = stamp
     garbage, work, dead_scenes, live_scenes = Garbage(), by_version.pop("", {}), set[str](), set[str]()
     for version_id, own in by_version.items():
@@ -106,7 +107,7 @@ def _strike_off(output: Output, log_id: str, versions: Collection[str]) -> bool:
 
     def change(manifest: Manifest | None) -> Manifest:
         assert manifest
-        if {manifest.current, manifest.latest} & set(versions):
+        if {manifest.current, manifest.uncorrected, manifest.latest} & set(versions):
             return manifest
         return manifest.model_copy(update={"collected": sorted({*manifest.collected, *versions})})
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from .errors import BadInput, Conflict, reading
+from .ledger import Ledger
 from .output import TABLES, Output, version_folder
 from .records import Document, Part, now
 
@@ -48,11 +49,16 @@ def all_snapshots(output: Output) -> list[Snapshot]:
 
 
 def create_snapshot(output: Output, name: str, versions: Mapping[str, str]) -> Snapshot:
+    def splats(log_id: str) -> str:
+        manifest = output.manifest(log_id)
+        return version_folder(log_id, manifest.under(versions[log_id]) if manifest else versions[log_id], "splats")
+
+    folders = dict(zip(versions, Ledger(output).each(splats, versions), strict=True))
     members = [
         Member(
             log_id=log_id,
             version_id=version_id,
-            splats=version_folder(log_id, version_id, "splats"),
+            splats=folders[log_id],
             **{table: f"{version_folder(log_id, version_id)}/{table}.parquet" for table in TABLES},
         )
         for log_id, version_id in sorted(versions.items())

@@ -1,15 +1,16 @@
 """The Parquet tables: labels (and review, which is the same) and frames."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy import ndarray
 
-from ..models.drive import Capture, DriveLog, Image
+from ..models.drive import Capture, DriveLog, Frame, Image, Lens, Sensors, Sweep
+from ..models.review.labels import Labels, Timeline
 from ..models.scene import Boxes
 from .errors import reading
 from .records import FORMAT_VERSION, Inventory
@@ -17,7 +18,6 @@ from .records import FORMAT_VERSION, Inventory
 METADATA = {"splatlabel.format_version": str(FORMAT_VERSION)}
 CENTRE, SIZE, VELOCITY = ("tx_m", "ty_m", "tz_m"), ("length_m", "width_m", "height_m"), ("vx_mps", "vy_mps")
 ROTATION, SPREAD = ("qw", "qx", "qy", "qz"), ("centre_std_m", "size_std_m", "yaw_std_rad")
-SAME_FRAME_NS = 1_000_000  # some formats keep only microseconds, or seconds in a float64
 
 LABELS = pa.schema(
     [
@@ -61,7 +61,7 @@ FRAMES = pa.schema(
 
 @dataclass(frozen=True)
 class Coverage:
-    """What a log's labels claim, in frames where all the kinds of sensor that it needs were working."""
+    """What a log's labels claim, in frames where a sensor that finds objects was working."""
 
     classes: Sequence[str]
     range_m: float
@@ -75,16 +75,34 @@ def encode_table(table: pa.Table) -> bytes:
     return bytes(sink.getvalue())
 
 
-def decode_table(name: object, data: bytes) -> pa.Table:
+def decode_table(name: object, data: bytes, max_rows: int | None = None) -> pa.Table:
+    """A few kilobytes of Parquet can hold billions of equal rows."""
     with reading(name):
         try:
-            return pq.ParquetFile(pa.BufferReader(data)).read()
+            file = pq.ParquetFile(pa.BufferReader(data))
+            if max_rows and file.metadata.num_rows > max_rows:
+                raise ValueError(f"{file.metadata.num_rows:,} rows are over the limit of {max_rows:,}")
+            return file.read()
         except (OSError, pa.ArrowException) as error:  # the bytes are in memory, so the fault is theirs
             raise ValueError(f"not readable as Parquet: {error}") from error
 
 
 def label_table(log: DriveLog, version_id: str, boxes: Boxes, track_uuids: Mapping[int, str]) -> pa.Table:
+    """Of a model's boxes."""
     boxes = boxes[np.lexsort((boxes.track, boxes.frame))]
+    return _box_table(log, version_id, boxes, [track_uuids[t] for t in boxes.track.tolist()], ["model"] * len(boxes))
+
+
+def labels_table(log: DriveLog, version_id: str, labels: Labels) -> pa.Table:
+    origins = np.where(labels.corrected, "correction", "model").tolist()
+    return _box_table(log, version_id, labels, labels.uuid.tolist(), origins)
+
+
+def with_column(table: pa.Table, name: str, texts: Sequence[str]) -> pa.Table:
+    return table.set_column(table.column_names.index(name), name, pa.array(texts, pa.string()))
+
+
+def _box_table(log: DriveLog, version_id: str, boxes: Boxes, uuids: list[str], origins: list[str]) -> pa.Table:
     zeros = np.zeros(len(boxes))
     numbers = [
         *zip(CENTRE, boxes.centre_m.T, strict=True),
@@ -96,23 +114,21 @@ def label_table(log: DriveLog, version_id: str, boxes: Boxes, track_uuids: Mappi
     columns = {
         "log_id": [log.log_id] * len(boxes),
         "version_id": [version_id] * len(boxes),
-        "track_uuid": [track_uuids[track] for track in boxes.track.tolist()],
+        "track_uuid": uuids,
         "timestamp_ns": [log.frames[frame].timestamp_ns for frame in boxes.frame],
         "category": boxes.category.tolist(),
         "attribute": boxes.attribute.tolist(),
         **{name: column.astype(np.float32) for name, column in numbers},
         "num_interior_pts": pa.array(boxes.num_points.astype(np.int32), mask=boxes.num_points < 0),
         "observed": boxes.observed,
-        "origin": ["model"] * len(boxes),
+        "origin": origins,
     }
     return pa.table(columns, LABELS)
 
 
 def frames_at(log: DriveLog, times_ns: ndarray) -> ndarray:
     """The index of the frame at each time, or -1."""
-    known = np.array([frame.timestamp_ns for frame in log.frames])
-    index = np.minimum(np.searchsorted(known, times_ns - SAME_FRAME_NS), len(known) - 1)
-    return np.where(np.abs(known[index] - times_ns) <= SAME_FRAME_NS, index, -1)
+    return Timeline.of(log).frames_at(times_ns)
 
 
 def table_boxes(log: DriveLog, table: pa.Table) -> Boxes:
@@ -152,6 +168,18 @@ def table_boxes(log: DriveLog, table: pa.Table) -> Boxes:
     )
 
 
+def table_labels(log: DriveLog, labels: pa.Table, review: pa.Table) -> Labels:
+    """Every column of a version's own two tables, row by row."""
+    table = pa.concat_tables([labels, review])
+    more = {name: table[name].to_numpy().astype(float) for name in SPREAD}
+    return Labels(
+        **replace(table_boxes(log, table), observed=table["observed"].to_numpy(), **more).columns(),
+        uuid=table["track_uuid"].to_numpy().astype(str),
+        accepted=np.arange(len(table)) < len(labels),
+        corrected=table["origin"].to_numpy() == "correction",
+    )
+
+
 def track_numbers(ids: Sequence[str]) -> ndarray:
     """An empty id gives -1."""
     numbers = {name: number for number, name in enumerate(sorted(set(ids) - {""}))}
@@ -178,6 +206,32 @@ def _sensor_row(capture: Capture, files: Inventory) -> dict[str, Any]:
     return row
 
 
+def _capture(row: Mapping[str, Any]) -> Capture:
+    poses = (np.reshape(row[name], (4, 4)) for name in ("world_from_ego", "ego_from_sensor"))
+    common = (row["name"], row["path"], row["timestamp_ns"], *poses)
+    if row["kind"] != "camera":
+        return Sweep(*common)
+    optics, lens = (np.reshape(row["intrinsics"], (3, 3)), row["width"], row["height"]), None
+    if row["distortion_model"]:
+        from .sources.lens import pinhole_for  # the readers of sources import this module
+
+        lens = Lens(row["distortion_model"], tuple(row["distortion"]), *optics)
+        optics = pinhole_for(lens)
+    return Image(*common, *optics, lens=lens)
+
+
+def logged(frames: pa.Table, sensors: Sensors | None = None) -> DriveLog:
+    """The keyframes that a frames table describes, without their lost captures. It needs no source."""
+    rows, made = frames.to_pylist(), []
+    for row in rows:
+        captures = [_capture(each) for each in row["sensors"] if not each["fault"]]
+        images = tuple(each for each in captures if isinstance(each, Image))
+        sweeps = tuple(each for each in captures if isinstance(each, Sweep))
+        pose = np.reshape(row["world_from_ego"], (4, 4))
+        made.append(Frame(row["frame_id"], row["timestamp_ns"], pose, True, images, sweeps))
+    return DriveLog(rows[0]["log_id"], tuple(made), cast(Sensors, sensors))
+
+
 def frame_table(log: DriveLog, version_id: str, files: Inventory, coverage: Coverage) -> pa.Table:
     """A row for each keyframe of a log that still has its lost captures."""
     rows = []
@@ -186,7 +240,7 @@ def frame_table(log: DriveLog, version_id: str, files: Inventory, coverage: Cove
             [c.sensor for c in captures if c.path not in files.lost and c.sensor in coverage.sensors]
             for captures in (frame.sweeps, frame.images)
         )
-        is_covered = lidars and (cameras or not coverage.needs_camera)
+        is_covered = cameras or (lidars and not coverage.needs_camera)
         rows.append(
             {
                 "log_id": log.log_id,

@@ -56,6 +56,7 @@ def draw_frames(
             sources[key] = reopen_source(version.origin, version.settings, source)
         return sources[key]
 
+    versions = list(map(output.uncorrected, versions))
     denoiser, frames = _denoiser_of(versions), []
     # Pictures are numbered at random, so that an audit which stops early is still a random sample.
     sample = _sample([version.counts.frames for version in versions], count, seed)
@@ -105,7 +106,7 @@ def audit_from_sheet(folder: Store) -> Audit:
 
 def audit_from_truth(output: Output, versions: Sequence[Version], truth: str, count: int | None, seed: int) -> Audit:
     """Frames without any annotation are taken to be not annotated, so a team may annotate only a drawn few."""
-    comparisons = compare(output, versions, truth)
+    comparisons = compare(output, list(map(output.uncorrected, versions)), truth)
     annotated = [np.unique(each.truth.frame) for each in comparisons]
     counts, raw_score, right = [len(frames) for frames in annotated], [], []
     sample = _sample(counts, count or sum(counts), seed)

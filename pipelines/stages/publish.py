@@ -7,7 +7,6 @@ from importlib.metadata import version as installed_version
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from ...models.checks import Check
 from ...models.drive import DriveLog
@@ -18,11 +17,12 @@ from ...storage.output import TABLES, Output
 from ...storage.records import Commit, Counts, Held, Inventory, Manifest, ModelIds, Version, now
 from ...storage.scene_cache import RawScene
 from ...storage.splats import scene_files
-from ...storage.tables import Coverage, frame_table, label_table
+from ...storage.tables import Coverage, frame_table, label_table, with_column
 from ..job import Inputs, Job, version_key
 from ..preview import preview
 from ..task import Outcome
 from .check import check_drift, check_gaps, check_plausibility, check_schema, profile
+from .publish_corrections import Publisher
 
 UNRECORDED_SETTINGS = {"compute", "discovery", "reconstruct"}  # they have no say in the labels
 
@@ -84,13 +84,19 @@ def publish(job: Job, inputs: Inputs, log: DriveLog, files: Inventory, raw: RawS
     written = output.write_version(version, tables, scene_files(log, version_id, scene, track_uuids), picture)
     keys = {"stamp_key": job.stamp_key, "supplied_key": job.supplied_key, "content_key": content_key}
     making = recipe.making.model_copy(update={"models": models})
-    manifest = output.commit(log.log_id, inputs.origin, version_id, recipe.run_id, keys | {"making": making}, held)
+    change = output.committing(log.log_id, inputs.origin, version_id, recipe.run_id, keys | {"making": making}, held)
+    manifest = Publisher(output, log.log_id).update(change)
     facts: dict[str, Any] = {"lost": files.lost, "checks": checks, "amounts": {"written_bytes": written}}
     if manifest.held:
         return Outcome(log.log_id, "held", manifest.held.cause, version_id, **facts)
     if version_id in manifest.retracted:
         return Outcome(log.log_id, "skipped", f"it gives version {version_id}, which was retracted", **facts)
-    return Outcome(log.log_id, "published", "", version_id, counts, outdated=models != recipe.models.ids, **facts)
+    facts["outdated"] = models != recipe.models.ids
+    if manifest.current and manifest.corrections:
+        shown = output.version(log.log_id, manifest.current)
+        detail = f"with its corrections, of which {len(shown.unmatched) or 'none'} no longer match a track"
+        return Outcome(log.log_id, "published", detail, shown.version_id, shown.counts, **facts)
+    return Outcome(log.log_id, "published", "", version_id, counts, **facts)
 
 
 def _hold(job: Job, checks: Iterable[Check], version_id: str, inputs_key: str) -> Held | None:
@@ -106,23 +112,23 @@ def publish_refinement(
 ) -> Version:
     """A version with the boxes of `base` and other splats. `fields` join its version.json.
 
-    It becomes the current one only if `base` still is.
+    It becomes the current one only if `base` still is, whatever has been corrected meanwhile.
     """
+    base = output.uncorrected(base)
     changes = {"version_id": version_id, "parent": base.parent or base.version_id, **fields}
     version, tables = base.model_copy(update=changes), {}
     for name in TABLES:
         table = output.table(base, name)
-        column = pa.array([version_id] * len(table), pa.string())
-        tables[name] = table.set_column(table.column_names.index("version_id"), "version_id", column)
+        tables[name] = with_column(table, "version_id", [version_id] * len(table))
     output.write_version(version, tables, splats, output.preview(base.log_id, base.version_id))
 
     def change(manifest: Manifest | None) -> Manifest:
-        if not manifest or manifest.current not in (base.version_id, version_id):
+        if not manifest or manifest.uncorrected not in (base.version_id, version_id):
             raise BadInput(f"{base.log_id}: {base.version_id} is no longer its current version")
         if version_id in manifest.retracted:
             raise BadInput(f"{base.log_id}: this gives version {version_id}, which was retracted")
         commit = Commit(version_id=version_id, run_id=run_id, time=now())
         return manifest.model_copy(update={"labelled": manifest.latest}).moved_to(commit)
 
-    output.update(base.log_id, change)
+    Publisher(output, base.log_id).update(change)
     return version

@@ -26,11 +26,11 @@ def test_the_slower_of_two_writers_leaves_the_mirrors_on_the_manifest(archive, o
     def overtaken(store, key, data):
         if key.startswith("review/"):
             monkeypatch.undo()
-            output.commit("sim-1", first.origin, second, "fast", KEYS)
+            output.update("sim-1", output.committing("sim-1", first.origin, second, "fast", KEYS))
         write(store, key, data)
 
     monkeypatch.setattr(FolderStore, "write", overtaken)
-    output.commit("sim-1", first.origin, first.version_id, "slow", KEYS)
+    output.update("sim-1", output.committing("sim-1", first.origin, first.version_id, "slow", KEYS))
     assert [commit.run_id for commit in output.manifest("sim-1").history][2:] == ["slow", "fast"]
     found = rows(own_output, "labels", "review", "frames")
     assert {row["version_id"] for row in found if row["log_id"] == "sim-1"} == {second}
@@ -40,7 +40,7 @@ def test_fields_of_a_later_release_survive_and_a_later_format_is_refused(own_out
     path, output = own_output / "manifests/sim-1.json", Output(own_output)
     (version,) = output.current(["sim-1"])
     path.write_text(json.dumps(json.loads(path.read_text()) | {"later": [1]}))
-    output.commit("sim-1", version.origin, version.version_id, "run", KEYS)
+    output.update("sim-1", output.committing("sim-1", version.origin, version.version_id, "run", KEYS))
     assert json.loads(path.read_text())["later"] == [1]
     path.write_text(json.dumps({"format_version": 2}))
     with pytest.raises(BadInput, match=r"sim-1\.json: format version 2 needs a newer splatlabel"):
