@@ -85,7 +85,7 @@ def _import(output: "Output", args: Namespace) -> None:
         for log_id in dict.fromkeys(args.log or file.logs):
             review = Review(output, log_id)
             base, gone = review.base, review.state.made_by.keys() - review.tracks.keys()
-            edits = file.edits(base.log, review.labels, base.classes, gone)
+            edits = file.edits(base.log, review.labels, base.classes, base.version.naming, gone)
             if not is_checked:
                 continue
             tracks = len({name for edit in edits.values() for name in (*edit.before.uuid, *edit.after.uuid)})

@@ -42,6 +42,10 @@ class Review:
         self.labels, self.tracks, self._seen = self.state.labels, self.state.labels.tracks(), seen
         return True
 
+    def name_of(self, category: str) -> str:
+        """`labels` and edits have the standard class names, and users see their own."""
+        return self.base.version.naming.published(category) or category
+
     def queue(self) -> list[Doubt]:
         return doubts(self.labels, self.base.range_m)
 
@@ -52,7 +56,7 @@ class Review:
             boxes = each.after if each.after.category else each.before
             what = f"of {each.undoes}" if each.undoes else f"{len(each.tracks)} tracks"
             if len(each.tracks) == 1:
-                what = f"{boxes.category[0]} {boxes.track_uuid[0][:8]}"
+                what = f"{self.name_of(boxes.category[0])} {boxes.track_uuid[0][:8]}"
             note = "" if each.undoes or each.number in standing else " (undone)"
             note += " (matches no track of the model)" * (each.number in self.state.unmatched)
             lines[each.number] = f"{each.number}. {each.action} {what}{note}, {each.author}, {each.time[:16]}"

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..models.drive import DriveLog
+from ..models.naming import Naming
 from ..models.review import edits
 from ..models.review.edits import Edit
 from ..models.review.labels import Labels
@@ -87,7 +88,9 @@ def _drawn(log: DriveLog, rows: pa.Table, name: str, category: str) -> Labels:
     boxes = table_boxes(log, with_column(rows, "category", [category] * len(rows)))
     if (boxes.frame < 0).any():
         time_ns = rows["timestamp_ns"][int(boxes.frame.argmin())]
-        raise ValueError(f"no labelled frame has the timestamp_ns {time_ns}; the first has {log.frames[0].timestamp_ns}")
+        raise ValueError(
+            f"no labelled frame has the timestamp_ns {time_ns}; the first has {log.frames[0].timestamp_ns}"
+        )
     if len(np.unique(boxes.frame)) < len(boxes):
         raise ValueError("has two boxes in one frame")
     if not ((boxes.size_m > 0) & (boxes.size_m < MAX_SIZE_M)).all():
@@ -117,7 +120,9 @@ class CorrectionFile:
             if not self.logs:
                 raise ValueError("has no rows")
 
-    def edits(self, log: DriveLog, labels: Labels, classes: Sequence[str], gone: set[str]) -> dict[str, Edit]:
+    def edits(
+        self, log: DriveLog, labels: Labels, classes: Sequence[str], naming: Naming, gone: set[str]
+    ) -> dict[str, Edit]:
         """One for each author, without what is so already. `gone` are the tracks that corrections have removed."""
         tracks, parts = labels.tracks(), dict[str, list[Edit]]()
         for name, rows in _groups(self.logs[log.log_id], "track_uuid"):
@@ -125,15 +130,18 @@ class CorrectionFile:
                 if name in gone and _only(rows, "action") == "reject":
                     continue
                 old = tracks.get(name, labels[:0])
-                new = self._track(log, rows, name, old, labels, classes)
+                if category := _only(rows, "category") * (_only(rows, "action") != "reject"):
+                    is_kept = len(old) and naming.published(old.category[0]) == _known(category, classes)
+                    category = old.category[0] if is_kept else naming.standard(_known(category, classes))
+                new = self._track(log, rows, name, str(category), old, labels)
                 if not (len(old) and len(new) and _is_same(old, new)):
                     parts.setdefault(_only(rows, "author"), []).append(Edit("import", old, new))
         named = labels.corrected & np.isin(labels.uuid, self.logs[log.log_id]["track_uuid"].to_numpy().astype(str))
         return {author: _joined(each, labels[labels.corrected & ~named], tracks) for author, each in parts.items()}
 
     @staticmethod
-    def _track(log: DriveLog, rows: pa.Table, name: str, old: Labels, labels: Labels, classes: Sequence[str]) -> Labels:
-        action, category = _only(rows, "action"), _only(rows, "category")
+    def _track(log: DriveLog, rows: pa.Table, name: str, category: str, old: Labels, labels: Labels) -> Labels:
+        action = _only(rows, "action")
         has_boxes = any(rows[column].null_count < len(rows) for column in GEOMETRY if column in rows.column_names)
         if not len(old) and (action == "reject" or not has_boxes):
             raise ValueError("the current version has no such track; ids change when a log is labelled anew")
@@ -141,7 +149,7 @@ class CorrectionFile:
             return old[:0]
         if not (category or len(old)) or not (category or action or has_boxes):
             raise ValueError("needs a category" if has_boxes else "needs an action, a category or boxes")
-        category = _known(category, classes) if category else str(old.category[0])
+        category = category or str(old.category[0])
         new = _drawn(log, rows, name, category) if has_boxes else edits.reclassify(old, category, labels).after
         return edits.flip(new).after if action == "flip" else new
 

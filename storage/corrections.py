@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 from numpy import ndarray
-from pydantic import model_validator
+from pydantic import Field, model_validator
 from scipy.spatial.transform import Rotation
 
 from ..models.geometry import transform
@@ -31,16 +31,16 @@ def _listed(values: ndarray) -> list:
 class WorldBoxes(Part):
     """Each list has an item for every box. Places, rotations and velocities are in the source's world frame."""
 
-    track_uuid: list[str] = []
-    timestamp_ns: list[int] = []
-    category: list[str] = []
-    attribute: list[str] = []
-    translation_m: list[Triple] = []
-    rotation_wxyz: list[Quaternion] = []
-    size_m: list[Triple] = []
-    velocity_mps: list[Triple] = []
-    num_interior_pts: list[int] = []  # -1 if unknown
-    observed: list[bool] = []
+    track_uuid: list[str] = Field(default_factory=list)
+    timestamp_ns: list[int] = Field(default_factory=list)
+    category: list[str] = Field(default_factory=list)
+    attribute: list[str] = Field(default_factory=list)
+    translation_m: list[Triple] = Field(default_factory=list)
+    rotation_wxyz: list[Quaternion] = Field(default_factory=list)
+    size_m: list[Triple] = Field(default_factory=list)
+    velocity_mps: list[Triple] = Field(default_factory=list)
+    num_interior_pts: list[int] = Field(default_factory=list)  # -1 if unknown
+    observed: list[bool] = Field(default_factory=list)
 
     @classmethod
     def of(cls, boxes: Labels, timeline: Timeline) -> Self:
@@ -97,8 +97,8 @@ class Correction(Document):
     version_id: str  # that the reviewer saw
     scene_key: str  # of that version: the same while the model's boxes are
     undoes: int | None = None
-    timestamp_ns: list[int] = []  # the frames from its first box to its last
-    world_from_ego: list[list[float]] = []  # as they were then
+    timestamp_ns: list[int] = Field(default_factory=list)  # the frames from its first box to its last
+    world_from_ego: list[list[float]] = Field(default_factory=list)  # as they were then
     before: WorldBoxes = WorldBoxes()
     after: WorldBoxes = WorldBoxes()
     beside: WorldBoxes = WorldBoxes()

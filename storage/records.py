@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ..models.calibration import Calibration
 from ..models.checks import Check
+from ..models.naming import Naming
 from .digest import digest
 from .errors import reading
 
@@ -95,6 +96,7 @@ class Summary(Part):
     models: ModelIds
     calibration: Calibration
     counts: Counts
+    naming: Naming = Naming()  # the user's own class names
     checks: list[Check] = []
     profile: dict[str, float] = {}  # what later logs are compared with
     parent: str | None = None  # of a refined or corrected version, the labelled one that it goes back to

@@ -107,7 +107,9 @@ def merge(track: Labels, other: Labels, timeline: Timeline, others: Labels) -> E
     whole = Labels.concatenate([track, _as_class(rest, track.category[0], others)]).in_order()
     is_short = np.diff(timeline.times_ns[whole.frame]) <= MAX_GAP_S * 1e9
     stands = np.linalg.norm(np.diff(timeline.places_m(whole)[:, :2], axis=0), axis=1) < STANDING_M
-    return Edit("merge", Labels.concatenate([track, other]), _bridged(whole, np.flatnonzero(is_short | stands), timeline))
+    return Edit(
+        "merge", Labels.concatenate([track, other]), _bridged(whole, np.flatnonzero(is_short | stands), timeline)
+    )
 
 
 def drawn(
@@ -118,7 +120,9 @@ def drawn(
     With one mark it stands still, along the vehicle's heading there, in all frames that have it within range.
     """
     frame, n = np.array(sorted(marks_m)), len(marks_m)
-    boxes = Boxes.of(frame, np.full(n, category), np.array([marks_m[f] for f in frame]), np.tile(size_m, n), np.zeros(n))
+    boxes = Boxes.of(
+        frame, np.full(n, category), np.array([marks_m[f] for f in frame]), np.tile(size_m, n), np.zeros(n)
+    )
     places_m, heading_rad = timeline.places_m(boxes), timeline.headings_rad(boxes)[0]
     ego_from_world, velocity_mps = np.linalg.inv(timeline.world_from_ego), np.zeros((n, 3))
     if n == 1:

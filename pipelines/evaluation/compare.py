@@ -13,6 +13,7 @@ from ...models.geometry import project, transform, turn
 from ...models.scene import Boxes
 from ...models.table import Table
 from ...storage.errors import BadInput
+from ...storage.named_tables import with_standard_names
 from ...storage.output import Output
 from ...storage.records import Version
 from ...storage.sources import Sampling, Source, open_source
@@ -58,7 +59,7 @@ def published_boxes(output: Output, version: Version, log: DriveLog) -> tuple[Bo
     """A version's boxes on the frames of `log`, and which of them are accepted."""
     if not (frames_at(log, output.table(version, "frames")["timestamp_ns"].to_numpy()) >= 0).any():
         raise BadInput(f"{version.log_id}: the source's log of that name has none of the labelled frames")
-    labels, review = (output.table(version, name) for name in ("labels", "review"))
+    labels, review = (with_standard_names(output.table(version, name), version.naming) for name in ("labels", "review"))
     boxes = table_boxes(log, pa.concat_tables([labels, review]))
     return boxes[boxes.frame >= 0], (np.arange(len(boxes)) < len(labels))[boxes.frame >= 0]
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from ...models.checks import Check
 from ...models.drive import DriveLog
-from ...models.taxonomy import CLASSES
 from ...storage.digest import digest
 from ...storage.errors import BadInput
+from ...storage.named_tables import with_published_names
 from ...storage.output import TABLES, Output
 from ...storage.records import Commit, Counts, Held, Inventory, Manifest, ModelIds, Version, now
 from ...storage.scene_cache import RawScene
@@ -20,6 +20,7 @@ from ...storage.splats import scene_files
 from ...storage.tables import Coverage, frame_table, label_table, with_column
 from ..job import Inputs, Job, version_key
 from ..preview import preview
+from ..settings import Settings
 from ..task import Outcome
 from .check import check_drift, check_gaps, check_plausibility, check_schema, profile
 from .publish_corrections import Publisher
@@ -27,11 +28,11 @@ from .publish_corrections import Publisher
 UNRECORDED_SETTINGS = {"compute", "discovery", "reconstruct"}  # they have no say in the labels
 
 
-def _coverage(inputs: Inputs, log: DriveLog, cameras: list[str], range_m: float) -> Coverage:
+def _coverage(inputs: Inputs, log: DriveLog, cameras: list[str], settings: Settings) -> Coverage:
     sensors = {sweep.sensor for frame in log.frames for sweep in frame.sweeps} | set(cameras)
-    ours = CLASSES if cameras else ()
+    ours = settings.classes.detected if cameras else ()
     theirs = [] if inputs.proposals is None else sorted(set(inputs.proposals.category.tolist()) - set(ours))
-    return Coverage([*ours, *theirs], range_m, sensors, inputs.proposals is None)
+    return Coverage([*ours, *theirs], settings.filter.covered_range_m, sensors, inputs.proposals is None)
 
 
 def publish(job: Job, inputs: Inputs, log: DriveLog, files: Inventory, raw: RawScene, models: ModelIds) -> Outcome:
@@ -39,28 +40,30 @@ def publish(job: Job, inputs: Inputs, log: DriveLog, files: Inventory, raw: RawS
     recipe, settings, scene = job.recipe, job.recipe.settings, raw.scene
     boxes, splats = scene.boxes, scene.splats
     scene_key = inputs.scene_key(files.sha256, models, settings.detector.max_rate_hz)
-    content_key = version_key(scene_key, recipe.calibration, settings.filter)
+    content_key = version_key(scene_key, recipe.calibration, settings.filter, settings.classes.naming)
     version_id = digest(content_key, files.lost, scene)[:16]
     namespace = uuid.UUID(scene_key)  # a new threshold or calibration keeps the track ids
     track_uuids = {track: str(uuid.uuid5(namespace, str(track))) for track in np.unique(boxes.track).tolist()}
     keyed = boxes[np.array([frame.is_key for frame in log.frames])[boxes.frame]]
+    keyed = keyed[~np.isin(keyed.category, settings.classes.drop)]
     is_accepted = keyed.score >= recipe.calibration.threshold
     parts = {"labels": keyed[is_accepted], "review": keyed[~is_accepted]}
     tables = {name: label_table(log, version_id, part, track_uuids) for name, part in parts.items()}
-    coverage = _coverage(inputs, log, raw.cameras, settings.filter.covered_range_m)
+    coverage = _coverage(inputs, log, raw.cameras, settings)
     tables["frames"] = frame_table(inputs.log, version_id, files, coverage)
-    own_profile = profile(tables)
+    tables, naming = with_published_names(tables, settings.classes.naming)
+    own_profile = profile(tables, naming)
     checks = [
         check_schema(tables),
-        check_plausibility(tables),
+        check_plausibility(tables, naming),
         check_gaps(inputs.log, files.lost, files.sha256),
         raw.agreement,
         check_drift(own_profile, job.earlier),
     ]
     counts = Counts(
         frames=len(tables["frames"]),
-        accepted=Counter(sorted(parts["labels"].category.tolist())),
-        review=Counter(sorted(parts["review"].category.tolist())),
+        accepted=Counter(sorted(tables["labels"]["category"].to_pylist())),
+        review=Counter(sorted(tables["review"]["category"].to_pylist())),
         tracks=len(np.unique(keyed.track)),
         gaussians=sum(map(len, (splats.ground, splats.background, *splats.objects.values()))),
     )
@@ -73,6 +76,7 @@ def publish(job: Job, inputs: Inputs, log: DriveLog, files: Inventory, raw: RawS
         models=models,
         calibration=recipe.calibration,
         counts=counts,
+        naming=naming,
         user_inputs=inputs.user_inputs,
         files=files,
         checks=checks,

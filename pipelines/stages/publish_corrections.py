@@ -3,7 +3,9 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 
 from ...models.review.labels import Timeline
@@ -11,22 +13,24 @@ from ...models.review.overlay import Corrected, Overlay
 from ...storage.corrections import Correction, Journal, in_force
 from ...storage.digest import digest
 from ...storage.errors import BadInput
-from ...storage.output import TABLES, Output
+from ...storage.named_tables import with_published_names, with_standard_names
+from ...storage.output import Output
 from ...storage.records import Commit, Manifest, Version, now
 from ...storage.tables import labels_table, logged, table_labels, with_column
 
 
 class Uncorrected:
-    """A version as the model made it."""
+    """A version as the model made it. Corrections have the standard class names, so that they outlast a renaming."""
 
     def __init__(self, output: Output, version: Version) -> None:
         self.output, self.version = output, version
-        self.tables = {name: output.table(version, name) for name in TABLES}
-        self.log = logged(self.tables["frames"])
+        naming, self._frames = version.naming, output.table(version, "frames")
+        self._tables = [with_standard_names(output.table(version, name), naming) for name in ("labels", "review")]
+        self.log = logged(self._frames)
         self.timeline = Timeline.of(self.log)
-        self.labels = table_labels(self.log, self.tables["labels"], self.tables["review"])
-        covered = self.tables["frames"]["covered_classes"].combine_chunks().flatten().to_pylist()
-        self.classes: list[str] = list(dict.fromkeys(covered + self.labels.category.tolist()))
+        self.labels = table_labels(self.log, *self._tables)
+        covered = self._frames["covered_classes"].combine_chunks().flatten().to_pylist()
+        self.classes = list(dict.fromkeys(covered + naming.classes(self.labels.category.tolist())))  # as published
         self.range_m: float = version.settings["filter"]["covered_range_m"]
         self._overlay, self._lock = Overlay(self.labels), threading.Lock()
 
@@ -38,26 +42,30 @@ class Uncorrected:
                 self._overlay = Overlay(self.labels)
             for correction in wanted[len(self._overlay.numbers) :]:
                 self._overlay.add(correction.ruling(self.version, self.timeline))
-            return self._overlay.result()
+            result = self._overlay.result()
+        dropped = [name for name, published in self.version.naming.names.items() if not published]
+        return replace(result, labels=result.labels[~np.isin(result.labels.category, dropped)])
 
     def write_corrected(self, corrections: Sequence[Correction]) -> Version:
         """It shares the splats of this one. The model's other rows stay as they are, bit for bit."""
         base, result = self.version, self.corrected(corrections)
-        table = pa.concat_tables([self.tables["labels"], self.tables["review"]]).filter(result.is_free)
+        table = pa.concat_tables(self._tables).filter(result.is_free)
         free, changed = result.labels[: len(table)], result.labels[len(table) :]
         version_id = digest(base.version_id, len(corrections), result.is_free, changed)[:16]
         parts = [with_column(table, "track_uuid", free.uuid.tolist()), labels_table(self.log, version_id, changed)]
         table, is_accepted = pa.concat_tables(parts), result.labels.accepted
-        tables = {"labels": table.filter(is_accepted), "review": table.filter(~is_accepted)}
-        accepted, review = (Counter(sorted(each["category"].to_pylist())) for each in tables.values())
+        tables = {"labels": table.filter(is_accepted), "review": table.filter(~is_accepted), "frames": self._frames}
+        tables, naming = with_published_names(tables, base.naming)
+        accepted, review = (Counter(sorted(tables[name]["category"].to_pylist())) for name in ("labels", "review"))
         tables = {
             name: with_column(each, "version_id", [version_id] * len(each)).sort_by("timestamp_ns")
-            for name, each in (self.tables | tables).items()
+            for name, each in (tables | {"frames": self._frames}).items()
         }
         counts = {"accepted": accepted, "review": review, "tracks": len(table["track_uuid"].unique())}
         changes = {
             "version_id": version_id,
             "parent": base.parent or base.version_id,
+            "naming": naming,
             "base": base.version_id,
             "corrections": len(corrections),
             "unmatched": result.unmatched,
@@ -89,7 +97,11 @@ class Publisher:
                 return manifest
             version = self.base(manifest.uncorrected).write_corrected(corrections)
             commit = Commit(
-                version_id=version.version_id, run_id="review", time=now(), base=version.base, corrections=len(corrections)
+                version_id=version.version_id,
+                run_id="review",
+                time=now(),
+                base=version.base,
+                corrections=len(corrections),
             )
             return manifest.moved_to(commit)
 
