@@ -51,6 +51,8 @@ def pin(args: Namespace) -> int:
 
 
 def _change(args: Namespace, change: Change) -> int:
+    from .stages.publish_corrections import Publisher
+
     output, options = open_output(args.out), vars(args)
     snapshot = read_snapshot(output, args.snapshot).versions if options.get("snapshot") is not None else None
     conditions = [options.get(name) for name in ("version", "run", "model")]
@@ -63,9 +65,8 @@ def _change(args: Namespace, change: Change) -> int:
         if not before or not (after := change(output, before, choice)):
             return ""
         if not args.dry_run:
-            after = output.update(
-                log_id, lambda manifest: change(output, manifest or before, choice) or manifest or before
-            )
+            publisher = Publisher(output, log_id)
+            after = publisher.update(lambda manifest: change(output, manifest or before, choice) or manifest or before)
             ledger.record(log_id)
         gone = "".join(
             f"retracted {version_id}; " for version_id in after.retracted if version_id not in before.retracted

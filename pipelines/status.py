@@ -63,6 +63,7 @@ def describe(output: Output, report: Report) -> dict[str, Any]:
                 "source_log_id": version.origin.log_id,
                 "model": version.models.name,
                 **version.models.model_dump(),
+                "taxonomy": version.naming.taxonomy,
                 "calibration": version.calibration.name,
                 "threshold": version.calibration.threshold,
                 "splatlabel": version.splatlabel,

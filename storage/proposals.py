@@ -2,7 +2,6 @@
 
 import json
 import unicodedata
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from ..models.drive import DriveLog
 from ..models.scene import Boxes
 from ..models.taxonomy import CLASSES
-from .errors import BadInput, reading
+from .errors import reading
 from .sources.nuscenes_boxes import boxes_from_rows
 from .store import open_store, read_file
 from .tables import decode_table, table_boxes, track_numbers
@@ -28,15 +26,6 @@ def _parquet_files(address: str | Path) -> list[str]:
     store = open_store(address)
     folders = ["labels/", "review/"] if "labels/" in store.children() else [""]
     return [store.url(f + name) for f in folders for name in store.children(f) if name.lower().endswith(".parquet")]
-
-
-def _read_table(file: str) -> pa.Table:
-    """A few kilobytes of Parquet can hold billions of equal rows."""
-    data = read_file(file)
-    with suppress(OSError, pa.ArrowException):  # decoding says what is wrong
-        if (rows := pq.read_metadata(pa.BufferReader(data)).num_rows) > MAX_ROWS:
-            raise BadInput(f"{file}: {rows:,} rows are over the limit of {MAX_ROWS:,}")
-    return decode_table(file, data)
 
 
 def _either(row: dict[str, Any], column: str) -> Any:
@@ -53,7 +42,8 @@ class ProposalFile:
             if str(address).lower().endswith(".json"):
                 self._results = dict(json.loads(read_file(address))["results"].items())
             else:
-                tables = [_read_table(file) for file in _parquet_files(address) or [str(address)]]
+                files = _parquet_files(address) or [str(address)]
+                tables = [decode_table(file, read_file(file), MAX_ROWS) for file in files]
                 self._table = pa.concat_tables(tables, promote_options="permissive")
                 if "log_id" not in self._table.column_names:
                     raise KeyError("log_id")

@@ -105,8 +105,12 @@ class NuScenesSource(Source):
         tables, moments, records = self._moments(log_id)
         frames = tuple(self._frame(tables, moment, records) for moment in moments)
         channels = {tables.sensor(record.calibration)[0] for record in records}
+        return DriveLog(log_id, frames, self.sensors(channels))
+
+    def sensors(self, channels: Collection[str]) -> StoredSensors:
+        """Reads these channels' files, and needs no table for it."""
         store = confine(self.store, self.settings.linked_folders, partial(_is_channel, channels))
-        return DriveLog(log_id, frames, StoredSensors(store, FLOATS_PER_POINT))
+        return StoredSensors(store, FLOATS_PER_POINT)
 
     def pending(self, log_id: str) -> Pending:
         """The tables are parsed already, and are too large to send."""
