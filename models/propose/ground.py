@@ -23,7 +23,7 @@ _POOLED_ROUNDS: Rounds = ((15, 1.0, 7e-4), (7, 0.5, 3e-3), (3, 0.27, 0.015))
 _RELIEF = ((61, 0.5), (31, 0.2), (15, 0.1), (7, 0.06), (3, 0.04))
 _CELL_STD_M = 0.03  # samples of one cell share this much of their error
 _TILT_STD_RAD = 0.001  # of a surveyed pose
-_SWEPT_STD_M = np.float32(0.05)
+_SWEPT_STD_M = np.full((CELLS, CELLS), 0.05, np.float32)
 
 Grid = Float[ndarray, "cells cells"]
 
@@ -95,13 +95,13 @@ class Ground:
     heights_m: Grid
     measured_m: Grid  # the lowest points of each cell
     weights: Grid  # how far those are trusted to be ground
-    std_m: Grid = field(default_factory=lambda: np.broadcast_to(_SWEPT_STD_M, (CELLS, CELLS)))  # of the heights
+    std_m: Grid = field(default_factory=lambda: _SWEPT_STD_M)  # of the heights
 
     def at(self, xy: Float[ndarray, "n d"]) -> Float[ndarray, " n"]:
         return np.asarray(_heights_at(self.heights_m, self.corner, np.ascontiguousarray(xy, float)))
 
     def std_at(self, xy: Float[ndarray, "n d"]) -> Float[ndarray, " n"]:
-        return np.asarray(_heights_at(np.array(self.std_m), self.corner, np.ascontiguousarray(xy, float)))
+        return np.asarray(_heights_at(self.std_m, self.corner, np.ascontiguousarray(xy, float)))
 
     @classmethod
     def through(cls, samples_m: Float[ndarray, "n 4"], scene_from_ego: Pose, ego_height_m: float) -> Self:

@@ -38,6 +38,7 @@ class View:
     camera_from_scene: Pose
     delay_s: float  # after the frame's time
     detections: Detections | None  # None where no detector looked
+    looks: Float[ndarray, "d 9"] | None = None  # each detection's colours, in frames without LiDAR
 
     @property
     def eye_m(self) -> Float[ndarray, " 3"]:

@@ -1,15 +1,31 @@
-"""The survey of a log."""
+"""The survey of a log: a rough matching mends the poses, and a close one then measures the scene."""
 
-from collections.abc import Mapping
-from itertools import groupby
+from collections.abc import Iterator, Mapping
+from itertools import count, groupby
 
 import numpy as np
+from jaxtyping import Float
+from numpy import ndarray
+from scipy.spatial import KDTree
 
 from ..drive import DriveLog
+from ..geometry import transform
 from ..scene import Detections
-from .results import Survey, SurveyedFrame
+from ..taxonomy import SIZE_SPREAD, TYPICAL_SIZE_M
+from .adjustment import Adjustment, Ties
+from .matching import Effort, Floor, Matcher, Sightings, Spots
+from .results import Landmarks, Survey, SurveyedFrame
+from .shots import Shot, choose_partners, choose_stations, pyramids_of
 
 _BRIDGED_S = 1.1  # sweeps this close together tell the ground of the frames between them
+_ROUGH = Effort(cell_px=32, coarser=1, nearest_m=5.0, pose_px=1.0, backing=5, objects=False)
+_CLOSE = Effort(cell_px=14, coarser=0, nearest_m=2.5, pose_px=0.35, backing=7, objects=True)
+_CAMERA_HEIGHTS_M = (0.4, 4.0)
+_KERB_M = 0.3
+_BESIDE_PATH_M = 2.0
+_LEAST_SAMPLES = 20
+_MOST_STD_SHARE = 0.15  # of a landmark's range
+_SCALE_STD = 0.006
 
 
 def unswept_runs(log: DriveLog) -> list[range]:
@@ -26,5 +42,126 @@ def unswept_runs(log: DriveLog) -> list[range]:
     return runs
 
 
+def _ties(shot: Shot, spots: Spots, seen: Sightings, intrinsics: Float[ndarray, "shots 3 3"]) -> Ties:
+    seen = seen[np.argsort(seen.spot, kind="stable")]
+    own = np.column_stack([spots.patch[:, :2], np.ones(len(spots))]) @ np.linalg.inv(shot.intrinsics).T
+    theirs = intrinsics[seen.shot]
+    other = np.linalg.solve(theirs[:, :2, :2], (seen.pixel - theirs[:, :2, 2])[..., None])[..., 0]
+    arrays = own[seen.spot], other, seen.whitening @ theirs[:, :2, :2], spots.nearness[seen.spot]
+    return Ties(seen.spot, np.full(len(seen), shot.index), seen.shot, *(array.astype(np.float32) for array in arrays))
+
+
+def _measure(shot: Shot, spots: Spots, image: int) -> tuple[Landmarks, Float[ndarray, "m 4"]]:
+    """The places of the spots that have a useful depth, and the samples of the ground among them."""
+    spots = spots[spots.nearness_std < _MOST_STD_SHARE * spots.nearness]
+    offsets = shot.rays(spots.patch[:, :2]) / spots.nearness[:, None]
+    share, reach = np.hypot(spots.nearness_std / spots.nearness, _SCALE_STD), np.linalg.norm(offsets, axis=1)
+    places = shot.pose[:3, 3] + offsets
+    height_std = np.hypot(share * offsets[:, 2], 0.001 * reach)
+    landmarks = Landmarks(places, share * reach, np.full(len(spots), image), spots.views)
+    return landmarks, np.column_stack([places, height_std])[spots.flat]
+
+
+class _Stretch:
+    """Consecutive frames under survey."""
+
+    def __init__(self, log: DriveLog, indices: range, detections: Mapping[str, Detections]) -> None:
+        self.indices, self.frames, numbers = indices, log.frames[indices.start : indices.stop], count()
+        self.shots = [[Shot.of(image, next(numbers), detections) for image in frame.images] for frame in self.frames]
+        self.stations = choose_stations(self.frames)
+        self.partners = choose_partners([self.frames[index] for index in self.stations])
+        self.adjustment = Adjustment(self.frames, self.shots, self.stations)
+        self.pyramid_of = pyramids_of(log, self.adjustment.shots)
+
+    def _matches(
+        self, effort: Effort, ego_height: tuple[float, float] | None
+    ) -> Iterator[tuple[int, int, Spots, Sightings]]:
+        """For each image of each station: the frame, the image's place in it, and what was found."""
+        for index, (near, far) in zip(self.stations, self.partners, strict=True):
+            groups = [self.shots[self.stations[other]] for other in near] + [self.shots[index]]
+            farther = [shot for other in far for shot in self.shots[self.stations[other]]]
+            for image, shot in enumerate(self.shots[index]):
+                drop_m = _CAMERA_HEIGHTS_M
+                if ego_height:
+                    middle, slack = shot.image.ego_from_sensor[2, 3] + ego_height[0], _KERB_M + 2 * ego_height[1]
+                    drop_m = max(middle - slack, 0.2), max(middle + slack, 0.4)
+                floor = Floor(self.adjustment.egos[index][:3, 2], drop_m)
+                if found := Matcher(shot, self.pyramid_of, effort).match(groups, farther, floor):
+                    yield index, image, *found
+
+    def _under_ego(self, ground_m: Float[ndarray, "n 4"]) -> Float[ndarray, " m"]:
+        """How far the samples on the driven path lie under the ego frame's origin."""
+        egos = np.array(self.adjustment.egos)
+        apart_m, nearest = KDTree(egos[:, :2, 3]).query(ground_m[:, :2])
+        on_path = apart_m < max(_BESIDE_PATH_M, np.sort(apart_m)[: 2 * _LEAST_SAMPLES].max(initial=0))
+        return -transform(np.linalg.inv(egos)[nearest[on_path]], ground_m[on_path, :3])[:, 2]
+
+    def mend_poses(self) -> Float[ndarray, " n"]:
+        """Gives rough measurements of the ego frame's height."""
+        ties, flat, intrinsics = [], [], np.array([shot.intrinsics for shot in self.adjustment.shots])
+        for index, image, spots, seen in self._matches(_ROUGH, None):
+            if len(spots):
+                ties.append(_ties(self.shots[index][image], spots, seen, intrinsics))
+                flat.append((self.shots[index][image], spots[spots.flat]))
+        self.adjustment.solve(ties)
+        return self._under_ego(np.vstack([np.zeros((0, 4)), *(_measure(*pair, 0)[1] for pair in flat)]))
+
+    def measure(self, ego_height: tuple[float, float]) -> tuple[dict[int, SurveyedFrame], Float[ndarray, " n"]]:
+        """The frames, and measurements of the ego frame's height."""
+        found = [[(Landmarks.empty(), np.zeros((0, 4)))] for _ in self.frames]
+        for index, image, spots, _ in self._matches(_CLOSE, ego_height):
+            found[index].append(_measure(self.shots[index][image], spots, image))
+        surveyed = {}
+        for index, frame, ego, shots, parts in zip(
+            self.indices, self.frames, self.adjustment.egos, self.shots, found, strict=True
+        ):
+            correction = ego @ np.linalg.inv(frame.world_from_ego)
+            mounts = [np.linalg.solve(correction @ shot.image.world_from_sensor, shot.pose) for shot in shots]
+            landmarks, ground = zip(*parts, strict=True)
+            surveyed[index] = SurveyedFrame(
+                correction, Landmarks.concatenate(landmarks), np.vstack(ground), np.reshape(mounts, (-1, 4, 4))
+            )
+        return surveyed, self._under_ego(np.vstack([frame.ground_m for frame in surveyed.values()]))
+
+
+def _height_by_objects(log: DriveLog, detections: Mapping[str, Detections]) -> tuple[float, float]:
+    """Where the ground cannot be matched: the ego frame's height from the feet of objects of a typical height."""
+    heights, cameras = [np.zeros(0)], []
+    for image in (image for frame in log.frames for image in frame.images):
+        found = detections.get(image.path) or Detections.empty()
+        left, top, right, bottom = found.xyxy_px.T
+        whole = (found.score > 0.5) & (top > 2) & (bottom < image.height - 2) & (SIZE_SPREAD[found.category, 2] < 0.15)
+        to_ray = image.ego_from_sensor[:3, :3] @ np.linalg.inv(image.intrinsics)
+        head, foot = (to_ray @ np.stack([(left + right) / 2, row, np.ones(len(row))]) for row in (top, bottom))
+        head, foot = (ray[2] / np.hypot(ray[0], ray[1]) for ray in (head, foot))
+        whole &= head - foot > 0.05
+        drop = -foot[whole] / (head - foot)[whole] * TYPICAL_SIZE_M[found.category[whole], 2]
+        heights.append(drop - image.ego_from_sensor[2, 3])
+        cameras.append(image.ego_from_sensor[2, 3])
+    if len(every := np.concatenate(heights)) >= _LEAST_SAMPLES:
+        return float(np.median(every)), 0.15
+    # Nothing tells: the origin is on the ground, unless that leaves the cameras lower than on any car.
+    return max(1.5 - max(cameras, default=1.5), 0.0), 0.5
+
+
+def _ego_height(measured_m: Float[ndarray, " n"], otherwise: tuple[float, float]) -> tuple[float, float]:
+    """The middle of the densest third of the measurements, if they are many and agree, and its deviation."""
+    if len(measured_m) < _LEAST_SAMPLES:
+        return otherwise
+    ordered, third = np.sort(measured_m), len(measured_m) // 3
+    first = np.argmin(ordered[third:] - ordered[:-third])
+    width = ordered[first + third] - ordered[first]
+    middle = np.median(ordered[np.abs(ordered - ordered[first + third // 2]) <= 3 * width])
+    std = float(np.hypot(0.01, width * (0.3 + 4 / np.sqrt(third))))
+    return (float(middle), std) if std < otherwise[1] else otherwise
+
+
 def survey(log: DriveLog, detections: Mapping[str, Detections]) -> Survey:
-    return Survey({index: SurveyedFrame(np.eye(4)) for run in unswept_runs(log) for index in run}, 0.0, 0.5)
+    """Of the frames that have to do without LiDAR. `detections` keeps what may move out of the poses and the ground."""
+    frames: dict[int, SurveyedFrame] = {}
+    guess, measured = _height_by_objects(log, detections), np.zeros(0)
+    for run in unswept_runs(log):
+        stretch = _Stretch(log, range(max(run.start - 1, 0), min(run.stop + 1, len(log.frames))), detections)
+        surveyed, heights = stretch.measure(_ego_height(np.append(measured, stretch.mend_poses()), guess))
+        frames, measured = frames | surveyed, np.append(measured, heights)
+    return Survey(frames, *_ego_height(measured, guess))
