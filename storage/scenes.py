@@ -3,6 +3,7 @@
 import io
 import posixpath
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import PIL.Image
@@ -21,6 +22,7 @@ from .spz import encode_spz
 
 SCENE, FITTED = "scene.json", "fitted"
 SLACK_NS = 100_000_000  # a view may lie this far outside the captures' times
+_READERS = 16
 _NOTHING = Gaussians(*(np.zeros((0, *shape), np.float32) for shape in ((3,), (3,), (4,), (), (3,))))
 
 
@@ -46,7 +48,7 @@ class StoredScene:
 
     def __init__(self, output: Output, version: Version) -> None:
         self.store, self.version = output.store, version
-        self.folder = version_folder(version.log_id, version.version_id, "splats")
+        self.folder = version_folder(version.log_id, version.uncorrected, "splats")
         self.document = self._document(SCENE)
         frames = output.table(version, "frames")
         self._key_ns = frames["timestamp_ns"].to_numpy()
@@ -107,13 +109,18 @@ class StoredScene:
                     weights = safetensors.numpy.load(self._read(path))
                 except safetensors.SafetensorError as error:
                     raise ValueError(f"is damaged: {error}") from error
+        files = {each.track_uuid: each.file for each in document.objects if each.file}
+        with ThreadPoolExecutor(_READERS) as pool:
+            objects = dict(
+                zip(files, pool.map(lambda file: self._gaussians(folder, file), files.values()), strict=True)
+            )
         with reading(self._address(name)):
             return Piece(
                 self._route(document),
                 self._gaussians(folder, document.ground),
                 self._gaussians(folder, document.background),
                 self._gaussians(folder, document.sky),
-                {each.track_uuid: self._gaussians(folder, each.file) for each in document.objects if each.file},
+                objects,
                 {each.track_uuid: _track(each, len(document.frames)) for each in document.objects},
                 {key: self._camera(folder, camera) for key, camera in document.cameras.items()},
                 weights,

@@ -120,7 +120,8 @@ class Adjustment:
         count, cameras = len(self.shots), np.array([names.index(shot.image.sensor) for shot in self.shots], int)
         self._to_shots = sparse.hstack(
             [
-                sparse.bsr_array((levers, frame_of, np.arange(count + 1)), (6 * count, 6 * len(frames))) @ self._to_egos,
+                sparse.bsr_array((levers, frame_of, np.arange(count + 1)), (6 * count, 6 * len(frames)))
+                @ self._to_egos,
                 sparse.bsr_array((mounts, cameras, np.arange(count + 1)), (6 * count, 6 * len(names))),
                 sparse.kron(sparse.eye(count), sparse.eye(6, 3)),
             ],

@@ -324,7 +324,11 @@ def _best_of_cells(xx: ndarray, xy: ndarray, yy: ndarray, epipole: ndarray, cell
             mixed = (yy[v, u] - xx[v, u]) * a * b + xy[v, u] * (a * a - b * b)
             worth = along - mixed * mixed / (1.1 * (xx[v, u] + yy[v, u] - along) + 0.1 * along + 1e-6)
             if worth > best[v // cell, u // cell, 2]:
-                best[v // cell, u // cell, 0], best[v // cell, u // cell, 1], best[v // cell, u // cell, 2] = u, v, worth
+                best[v // cell, u // cell, 0], best[v // cell, u // cell, 1], best[v // cell, u // cell, 2] = (
+                    u,
+                    v,
+                    worth,
+                )
     return best.reshape(-1, 3)
 
 

@@ -18,7 +18,7 @@ _IMAGES_PER_S = 12.0  # of a moving rig, unless that leaves more than the longes
 _LONGEST_STEP_M, _SHORTEST_STEP_M, _STANDING_STEP_S = 4.0, 0.25, 2.0
 _NEAR_M, _FAR_M, _LONGEST_WAIT_S = 1.0, 3.0, 4.0
 _WORKING_FOCAL_PX, _WORKING_WIDTH_PX = 900, 1400  # images are halved until they are under both
-_CACHED_PIXELS = 3e8
+_CACHED_PIXELS = 4e8
 _OBJECT_SCORE = 0.3
 
 
@@ -37,7 +37,9 @@ class Shot:
         excess = max(image.intrinsics[0, 0] / _WORKING_FOCAL_PX, image.width / _WORKING_WIDTH_PX, 1)
         halvings = int(np.ceil(np.log2(excess)))
         skipped = max(halvings - 1, 0)
-        return cls(image, index, image.world_from_sensor, found[found.score > _OBJECT_SCORE], skipped, halvings - skipped)
+        return cls(
+            image, index, image.world_from_sensor, found[found.score > _OBJECT_SCORE], skipped, halvings - skipped
+        )
 
     @property
     def intrinsics(self) -> Float[ndarray, "3 3"]:
