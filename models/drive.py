@@ -61,6 +61,12 @@ class Points(Table):
 
     xyz_m: Float[ndarray, "n 3"]
     offset_s: Float[ndarray, " n"]  # when each was measured, after that timestamp; zero where the source does not say
+    intensity: Float[ndarray, " n"] = None  # type: ignore[assignment]  # in [0, 1]; likewise zero
+
+    def __post_init__(self) -> None:
+        if self.intensity is None:
+            object.__setattr__(self, "intensity", np.zeros(len(self.xyz_m), np.float32))
+        super().__post_init__()
 
 
 @dataclass(frozen=True, eq=False)

@@ -103,6 +103,12 @@ def decode_picture(name: str, data: bytes, width: int, height: int) -> PIL.Image
         raise BadInput(f"{name}: {error}") from error
 
 
+def unit_intensity(values: ndarray) -> Float[ndarray, " n"]:
+    """Sources count it either to 1 or to 255."""
+    known = np.nan_to_num(values.astype(np.float32))
+    return np.asarray((known / 255 if known.max() > 1 else known).clip(0, 1))
+
+
 class EncodedSensors(ABC):
     """Captures that are stored as bytes, which can be fingerprinted."""
 
@@ -144,13 +150,15 @@ class StoredSensors(EncodedSensors):
     def decode_sweep(self, sweep: Sweep, data: bytes) -> Points:
         if not data or len(data) % (4 * self.floats_per_point):
             raise BadInput(f"{sweep.path}: {len(data)} bytes are not whole points of {self.floats_per_point} floats")
-        xyz_m = np.frombuffer(data, "<f4").reshape(-1, self.floats_per_point)[:, :3]
-        if len(xyz_m) > MAX_POINTS:
-            raise BadInput(f"{sweep.path}: {len(xyz_m):,} points are over the limit of {MAX_POINTS:,}")
-        xyz_m = xyz_m[(np.abs(xyz_m) < MAX_RANGE_M).all(axis=1)]  # drivers write NaN where a ray met nothing
-        if not len(xyz_m):
+        rows = np.frombuffer(data, "<f4").reshape(-1, self.floats_per_point)
+        if len(rows) > MAX_POINTS:
+            raise BadInput(f"{sweep.path}: {len(rows):,} points are over the limit of {MAX_POINTS:,}")
+        x, y, z = (np.abs(rows[:, axis]) < MAX_RANGE_M for axis in range(3))  # NaN where a ray met nothing
+        rows = rows.compress(x & y & z, axis=0)
+        if not len(rows):
             raise BadInput(f"{sweep.path}: holds no finite point")
-        return Points(xyz_m, np.zeros(len(xyz_m), np.float32))
+        intensity = unit_intensity(rows[:, 3] if self.floats_per_point > 3 else np.zeros(len(rows)))
+        return Points(np.ascontiguousarray(rows[:, :3]), np.zeros(len(rows), np.float32), intensity)
 
 
 class Source(ABC):

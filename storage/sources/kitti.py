@@ -54,12 +54,13 @@ class TurningSweep(Sweep):
 class KittiSensors(StoredSensors):
     def decode_sweep(self, sweep: Sweep, data: bytes) -> Points:
         assert isinstance(sweep, TurningSweep)
-        xyz_m = super().decode_sweep(sweep, data).xyz_m
+        points = super().decode_sweep(sweep, data)
+        xyz_m = points.xyz_m
         # The scanner starts backwards and turns clockwise, so that it faces forwards at the timestamp.
         step = np.rint((0.5 - np.arctan2(xyz_m[:, 1], xyz_m[:, 0]) / (2 * np.pi)) * TURN_STEPS).astype(int)
         offsets_ns = np.interp(np.arange(TURN_STEPS + 1), [0, TURN_STEPS / 2, TURN_STEPS], sweep.turn_offsets_ns)
         poses = interpolate_poses(sweep.turn_offsets_ns, sweep.sensor_from_turn, offsets_ns).astype(np.float32)
-        return Points(transform(poses[step], xyz_m), (offsets_ns[step] * 1e-9).astype(np.float32))
+        return Points(transform(poses[step], xyz_m), (offsets_ns[step] * 1e-9).astype(np.float32), points.intensity)
 
 
 def _is_drive(folders: list[str]) -> bool:

@@ -8,13 +8,14 @@ from jaxtyping import Float
 from numpy import ndarray
 
 from ....models.drive import Points
-from ..base import MAX_POINTS, MAX_RANGE_M
+from ..base import MAX_POINTS, MAX_RANGE_M, unit_intensity
 from .containers import Topic
 from .messages import LIVOX, decode, peek_header
 
 TYPES = dict(enumerate(("i1", "u1", "i2", "u2", "i4", "u4", "f4", "f8"), start=1))  # PointField's numbers
 # Velodyne, Ouster, Hesai and RoboSense and Livox, Livox's older drivers, Autoware, and others
 TIME_FIELDS = ("time", "t", "timestamp", "offset_time", "time_stamp", "time_offset", "timestamps", "point_time")
+INTENSITY_FIELDS = ("reflectivity", "intensity", "i")  # Ouster's intensity counts photons, and has no bound
 UNITS_S = (1.0, 1e-3, 1e-6, 1e-9)
 MAX_SWEEP_S = 0.5
 MIN_EPOCH_NS = 2 * 10**9  # before it, times from the epoch look like times from the stamp
@@ -49,6 +50,7 @@ def _livox(topic: Topic, data: bytes) -> ndarray:
     if len(data) < start:
         raise ValueError(f"not a whole {topic.type} message")
     layout = {"offset_time": ("<u4", 0), "x": ("<f4", 4), "y": ("<f4", 8), "z": ("<f4", 12)}
+    layout["reflectivity"] = ("u1", 16)
     points = np.frombuffer(data + b"\0" * is_cdr, np.uint8, offset=start)
     return _table(points, layout, 19 + is_cdr, struct.unpack_from("<I", data, start - 4)[0])
 
@@ -93,9 +95,11 @@ def measured_points(table: ndarray, stamp_ns: int, time_field: str | None, may_b
         field = time_field.lower() if time_field else next((name for name in TIME_FIELDS if name in names), None)
         xyz_m = xyz_m.compress(is_return, axis=0)
         offset_s = _offsets_s(table[field][is_return].astype(float), stamp_ns) if field else np.zeros(len(xyz_m))
+        strength = next((table[name] for name in INTENSITY_FIELDS if name in names), np.zeros(len(table)))
+        intensity = unit_intensity(strength[is_return])
         is_timely = np.abs(offset_s) <= 3 * MAX_SWEEP_S
     if is_timely.mean() < 0.5:
         if not may_be_untimed:
             raise ValueError(f"its field {field} holds no times of one sweep; set its time_field, or deskew to false")
-        return Points(xyz_m, np.zeros(len(xyz_m), np.float32))
-    return Points(xyz_m.compress(is_timely, axis=0), offset_s[is_timely].astype(np.float32))
+        return Points(xyz_m, np.zeros(len(xyz_m), np.float32), intensity)
+    return Points(xyz_m.compress(is_timely, axis=0), offset_s[is_timely].astype(np.float32), intensity[is_timely])

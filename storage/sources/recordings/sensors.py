@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -81,7 +81,7 @@ class RecordedSensors(EncodedSensors):
             stamp_ns = peek_header(topic, data)[0]
             points = measured_points(cloud_table(topic, data), stamp_ns, sweep.time_field, not sweep.deskew)
         if sweep.is_timed_by_arrival or not stamp_ns:  # a cloud arrives when its last point has been measured
-            return Points(points.xyz_m, points.offset_s - points.offset_s.max())
+            return replace(points, offset_s=points.offset_s - points.offset_s.max())
         return points
 
     def verify(self, capture: Capture, data: bytes) -> None:
@@ -100,9 +100,9 @@ class RecordedSensors(EncodedSensors):
         sensor_from_cloud = np.linalg.inv(sweep.cloud_from_sensor)
         first_s, last_s = float(points.offset_s.min()), float(points.offset_s.max())
         if not sweep.deskew or first_s == last_s:
-            return Points(transform(sensor_from_cloud.astype(np.float32), points.xyz_m), points.offset_s)
+            return replace(points, xyz_m=transform(sensor_from_cloud.astype(np.float32), points.xyz_m))
         times_ns = sweep.timestamp_ns + np.rint(np.linspace(first_s, last_s, DESKEW_STEPS + 1) * 1e9).astype(np.int64)
         world_from_cloud = self._path.at_each(times_ns) @ sweep.ego_from_sensor @ sensor_from_cloud
         poses = (np.linalg.inv(sweep.world_from_sensor) @ world_from_cloud).astype(np.float32)
         step = np.rint((points.offset_s - first_s) / (last_s - first_s) * DESKEW_STEPS).astype(int)
-        return Points(transform(poses[step], points.xyz_m), points.offset_s)
+        return replace(points, xyz_m=transform(poses[step], points.xyz_m))
