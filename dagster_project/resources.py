@@ -22,6 +22,9 @@ class Labeler(ConfigurableResource):
     cache: str | None = Field(default=None, description="For 2D detections; by default OUT/cache")
     config: str | None = Field(default=None, description="Settings in YAML")
     preset: str = "default"
+    sensors: str | None = Field(
+        default=None, description="`camera` leaves the LiDAR out; by default as in the settings"
+    )
     detections: str | None = Field(default=None, description="Your own 2D boxes in COCO format")
     proposals: str | None = Field(default=None, description="Your own 3D boxes")
     ray: str | None = Field(default=None, description="A Ray cluster; by default each run starts a local Ray")
@@ -35,7 +38,8 @@ class Labeler(ConfigurableResource):
     def request(self, **options: Any) -> Request:
         if not self.source or not self.out:
             raise BadInput("set SPLATLABEL_SOURCE and SPLATLABEL_OUT, or configure the labeler resource")
-        settings = load_settings(self.config, self.preset, {"compute": {"ray_address": self.ray}})
+        overrides = {"sampling": {"sensors": self.sensors}, "compute": {"ray_address": self.ray}}
+        settings = load_settings(self.config, self.preset, overrides)
         files: dict[str, Any] = {"cache": self.cache, "detections": self.detections, "proposals": self.proposals}
         return Request(self.source, self.out, settings, **(files | options))
 
