@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from email.utils import parsedate_to_datetime
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,7 @@ class S3Store(Store):
     def __init__(self, address: str) -> None:
         self.bucket, _, prefix = address.partition("://")[2].partition("/")
         self.address = f"s3://{self.bucket}/{prefix.strip('/')}".rstrip("/")
+        self._clients: dict[int, Any] = {}
         if not self.bucket:
             raise BadInput(f"{address}: names no bucket")
 
@@ -54,9 +55,12 @@ class S3Store(Store):
         """Each process makes its own client, from its own credentials."""
         return S3Store, (self.address,)
 
-    @cached_property
+    @property
     def _client(self) -> Any:
-        return _client(os.getpid(), tuple(item for item in os.environ.items() if item[0].startswith("AWS_")))
+        """A forked process, such as a data loader's worker, must not talk over its parent's connections."""
+        if (process := os.getpid()) not in self._clients:
+            self._clients[process] = _client(process, tuple(i for i in os.environ.items() if i[0].startswith("AWS_")))
+        return self._clients[process]
 
     def _key(self, key: str) -> str:
         return self.url(key).removeprefix(f"s3://{self.bucket}/")

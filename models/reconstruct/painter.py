@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..render import Rendering, render
-from .assets import STATE, CameraLook, Piece, View
+from .assets import STATE, Piece, View
 from .cameras import camera_of, develop, state_at
 from .field import COLUMNS, Field, chunked, cloud_of, rows_of
 from .motion import Motion
@@ -26,13 +26,15 @@ class Painter:
         self.motion = Motion(piece.route, [piece.tracks[name] for name in piece.objects]).to(device)
         self.deformation = NTDNet.of(piece.deformation).to(device) if piece.deformation else None
 
-    def _body(self, look: CameraLook, view: View) -> Float[Tensor, "4 height width"] | None:
+    def body(self, view: View) -> Float[Tensor, "4 height width"] | None:
         """The vehicle's own body is a picture, and so is right only for a camera that is mounted as the real one."""
+        if not (look := self.piece.cameras.get(view.camera)) or look.ego is None:
+            return None
         mount = np.linalg.inv(self.route.ego_at(view.time_ns)) @ view.scene_from_camera
         turned = np.abs(mount[:3, :3] - look.ego_from_camera[:3, :3]).max()
         zoomed = np.abs(view.resized(1, 1).intrinsics - look.intrinsics).max()
         lifted = abs(mount[2, 3] - look.ego_from_camera[2, 3])
-        if look.ego is None or max(turned / 2, zoomed) > _SAME_MOUNT or lifted > _SAME_HEIGHT_M:
+        if max(turned / 2, zoomed) > _SAME_MOUNT or lifted > _SAME_HEIGHT_M:
             return None
         body = torch.tensor(look.ego, device=self.device).permute(2, 0, 1)[None] / 255
         return F.interpolate(body, (view.height, view.width), mode="bilinear")[0]
@@ -52,5 +54,5 @@ class Painter:
         rendering = render(cloud_of(rows), camera._replace(blur_px2=camera.blur_px2 * zoom**2))
         picture = rendering.colour
         if look:
-            picture = develop(picture, state, state.new_tensor(look.shading), self._body(look, view))
+            picture = develop(picture, state, state.new_tensor(look.shading), self.body(view))
         return picture.clamp(0, 1), rendering

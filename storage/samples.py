@@ -1,0 +1,192 @@
+"""One keyframe of a labelled log as tensors. All geometry is in that frame's ego axes."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from jaxtyping import Float, UInt8
+from numpy import ndarray
+from torch import Tensor
+
+from ..models.drive import Frame, Image, Sweep
+from ..models.geometry import transform, turn_yaw, wrap
+from .errors import BadInput
+from .published import LabelledLog, VerifiedSensors, stored_files
+from .store import FolderStore
+
+Sample = dict[str, Any]
+
+_JPEG = b"\xff\xd8"
+_REDUCED = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}
+_SLACK_S = 0.06  # by which keyframes may miss their nominal times
+_LONGEST_STEP = 2.5  # in the log's usual steps; a path is not drawn across a longer gap
+
+
+def _floats(array: ndarray) -> Tensor:
+    return torch.from_numpy(np.array(array, np.float32))
+
+
+def _along(times_s: ndarray, path: ndarray, at_s: ndarray, step_s: float) -> tuple[ndarray, ndarray]:
+    """A path's rows at other times, and which of these it covers."""
+    after = np.searchsorted(times_s, at_s).clip(0, len(times_s) - 1)
+    before = (after - 1).clip(0)
+    span_s = times_s[after] - times_s[before]
+    is_between = (times_s[before] <= at_s) & (at_s <= times_s[after]) & (span_s <= _LONGEST_STEP * step_s)
+    is_near = np.minimum(np.abs(times_s[after] - at_s), np.abs(at_s - times_s[before])) <= _SLACK_S
+    share = ((at_s - times_s[before]) / np.maximum(span_s, 1e-9))[..., None] * (span_s > 0)[..., None]
+    return path[before] + share * (path[after] - path[before]), is_between | is_near
+
+
+class LogSamples:
+    def __init__(
+        self,
+        labelled: LabelledLog,
+        classes: Sequence[str],
+        cameras: Sequence[str],
+        image_size: tuple[int, int] | None,
+        future_s: Sequence[float],
+    ) -> None:
+        self.labelled, self.log, self.classes, self.future_s = (
+            labelled,
+            labelled.log,
+            classes,
+            np.array(future_s, float),
+        )
+        rig = {image.sensor: image for frame in reversed(self.log.frames) for image in frame.images}
+        if unknown := [name for name in cameras if name not in rig]:
+            raise BadInput(f"{self.log.log_id}: no camera is called {unknown[0]}; the rig has {', '.join(sorted(rig))}")
+        self.rig = {name: rig[name] for name in cameras or sorted(rig)}
+        sizes = [(image.width, image.height) for image in self.rig.values()]
+        self.size = image_size or max(sizes, key=sizes.count, default=(0, 0))
+        self.times_s = (
+            np.array([frame.timestamp_ns - self.log.frames[0].timestamp_ns for frame in self.log.frames]) / 1e9
+        )
+        self.step_s = float(np.median(np.diff(self.times_s))) if len(self.times_s) > 1 else 0.0
+        self.poses = np.stack([frame.world_from_ego for frame in self.log.frames])
+        names, numbers = np.unique(labelled.boxes.category, return_inverse=True)
+        self.labels = np.array([classes.index(name) if name in classes else -1 for name in names], np.int64)[numbers]
+
+    def head(self, number: int) -> Sample:
+        frame, version = self.log.frames[number], self.labelled.version
+        near = [max(number - 1, 0), min(number + 1, len(self.poses) - 1)]
+        moved_m = np.diff(self.poses[near, :3, 3], axis=0)[0] @ frame.world_from_ego[:3, :2]
+        return {
+            "log_id": self.log.log_id,
+            "version_id": version.version_id if version else "",
+            "frame_id": frame.frame_id,
+            "frame": number,
+            "timestamp_ns": frame.timestamp_ns,
+            "world_from_ego": torch.tensor(frame.world_from_ego),
+            "ego_velocity": _floats(moved_m / max(np.ptp(self.times_s[near]), 1e-9)),
+        }
+
+    def boxes(self, number: int) -> Sample:
+        """Boxes of other classes than the data set's are left out."""
+        boxes, claim = self.labelled.boxes, self.labelled.claims[number]
+        here = np.flatnonzero((boxes.frame == number) & (self.labels >= 0))
+        kept, ignored = here[self.labelled.accepted[here]], here[~self.labelled.accepted[here]]
+        sample: Sample = {}
+        for prefix, rows in (("", kept), ("ignore_", ignored)):
+            seven = np.column_stack([boxes.centre_m[rows], boxes.size_m[rows], boxes.yaw_rad[rows]])
+            sample |= {f"{prefix}boxes": _floats(seven), f"{prefix}scores": _floats(boxes.score[rows])}
+            sample[f"{prefix}labels"] = torch.from_numpy(self.labels[rows])
+        return sample | {
+            "velocities": _floats(boxes.velocity_mps[kept]),
+            "track_ids": torch.from_numpy(boxes.track[kept].astype(np.int64)),
+            "num_points": torch.from_numpy(boxes.num_points[kept].astype(np.int64)),
+            "covered_classes": torch.tensor([name in claim.classes for name in self.classes]),
+            "covered_range_m": float(claim.range_m),
+            **(self._futures(number, kept) if len(self.future_s) else {}),
+        }
+
+    @cached_property
+    def _paths(self) -> dict[int, tuple[ndarray, ndarray]]:
+        """The times of each track, and its centres and unwrapped headings in the world. The ego's is under -2."""
+        boxes, poses = self.labelled.boxes, self.poses[self.labelled.boxes.frame]
+        places = np.column_stack([transform(poses, boxes.centre_m), turn_yaw(poses, boxes.yaw_rad)])
+        order = np.lexsort((boxes.frame, boxes.track))
+        tracks = np.split(order, np.flatnonzero(np.diff(boxes.track[order])) + 1) if len(order) else []
+        paths = {int(boxes.track[rows[0]]): (self.times_s[boxes.frame[rows]], places[rows]) for rows in tracks}
+        paths[-2] = self.times_s, np.column_stack([self.poses[:, :3, 3], turn_yaw(self.poses, 0 * self.times_s)])
+        paths.pop(-1, None)  # boxes without an identity
+        for _, path in paths.values():
+            path[:, 3] = np.unwrap(path[:, 3])
+        return paths
+
+    def _futures(self, number: int, rows: ndarray) -> Sample:
+        tracks, at_s = [-2, *self.labelled.boxes.track[rows].tolist()], self.times_s[number] + self.future_s
+        places, valid = np.zeros((len(tracks), len(at_s), 4)), np.zeros((len(tracks), len(at_s)), bool)
+        for row, track in enumerate(tracks):
+            if track in self._paths:
+                places[row], valid[row] = _along(*self._paths[track], at_s, self.step_s)
+        ego_from_world = np.linalg.inv(self.poses[number])
+        xy_m, yaw_rad = transform(ego_from_world, places[..., :3])[..., :2], turn_yaw(ego_from_world, places[..., 3])
+        future, known = _floats(np.dstack([xy_m, wrap(yaw_rad)]) * valid[..., None]), torch.from_numpy(valid)
+        return {
+            "ego_future": future[0],
+            "ego_future_valid": known[0],
+            "box_future": future[1:],
+            "box_future_valid": known[1:],
+        }
+
+    def calibration(self, number: int) -> Sample:
+        """A camera that lost its image stands where it is mounted."""
+        frame, (width, height) = self.log.frames[number], self.size
+        taken, ego_from_world = {image.sensor: image for image in frame.images}, np.linalg.inv(frame.world_from_ego)
+        images = [taken.get(name, usual) for name, usual in self.rig.items()]
+        poses = [ego_from_world @ i.world_from_sensor if i.sensor in taken else i.ego_from_sensor for i in images]
+        intrinsics = [image.intrinsics * [[width / image.width], [height / image.height], [1]] for image in images]
+        return {
+            "cameras": list(self.rig),
+            "intrinsics": _floats(np.reshape(intrinsics, (-1, 3, 3))),
+            "ego_from_camera": _floats(np.reshape(poses, (-1, 4, 4))),
+            "camera_valid": torch.tensor([name in taken for name in self.rig], dtype=torch.bool),
+        }
+
+    def sensors(self, number: int, with_images: bool, with_points: bool) -> Sample:
+        frame, names = self.log.frames[number], list(self.rig)
+        images = np.zeros((len(names) * with_images, 3, *self.size[::-1]), np.uint8)
+
+        def read(capture: Image | Sweep) -> ndarray | None:
+            if isinstance(capture, Sweep):
+                return self._points(frame, capture)
+            pixels, is_bgr = self._pixels(capture)
+            cv2.split(pixels, list(images[names.index(capture.sensor), :: -1 if is_bgr else 1]))
+            return None
+
+        wanted = [*frame.sweeps * with_points, *(i for i in frame.images * with_images if i.sensor in self.rig)]
+        files = stored_files(self.log)
+        with ThreadPoolExecutor(len(wanted) + 1) as pool:  # which hides the latency of S3
+            parts = list((pool.map if files and not isinstance(files.store, FolderStore) else map)(read, wanted))
+        points = [np.zeros((0, 5), np.float32), *(part for part in parts if part is not None)]
+        sample = {"images": torch.from_numpy(images)} if with_images else {}
+        return sample | ({"points": torch.from_numpy(np.concatenate(points))} if with_points else {})
+
+    def _points(self, frame: Frame, sweep: Sweep) -> Float[ndarray, "n 5"]:
+        points = self.log.sensors.points(sweep)
+        pose = (np.linalg.inv(frame.world_from_ego) @ sweep.world_from_sensor).astype(np.float32)
+        after_s = points.offset_s + np.float32((sweep.timestamp_ns - frame.timestamp_ns) / 1e9)
+        xyz_m = pose[:3, :3] @ points.xyz_m.T + pose[:3, 3:]
+        return np.stack([*xyz_m, points.intensity, after_s], axis=1, dtype=np.float32)
+
+    def _pixels(self, image: Image) -> tuple[UInt8[ndarray, "height width 3"], bool]:
+        """At the data set's size, and whether blue comes first. A JPEG is decoded at no larger a size than needed."""
+        sensors, (width, height), pixels = self.log.sensors, self.size, None
+        if isinstance(sensors, VerifiedSensors) and stored_files(self.log) and not image.lens:
+            data = sensors.content(image)  # it was decoded whole, and had this size, when it was labelled
+            if data.startswith(_JPEG):
+                most = min(image.width / width, image.height / height)
+                fits = (f for by, f in _REDUCED.items() if by <= most and image.width % by == image.height % by == 0)
+                flags = next(fits, cv2.IMREAD_COLOR) | cv2.IMREAD_IGNORE_ORIENTATION
+                pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+            is_bgr, pixels = pixels is not None, sensors.decode_image(image, data) if pixels is None else pixels
+        else:
+            is_bgr, pixels = False, sensors.pixels(image)
+        if pixels.shape[:2] != (height, width):
+            would_alias = pixels.shape[1] >= 2 * width or pixels.shape[0] >= 2 * height
+            pixels = cv2.resize(pixels, self.size, interpolation=cv2.INTER_AREA if would_alias else cv2.INTER_LINEAR)
+        return pixels, is_bgr
