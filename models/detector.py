@@ -1,4 +1,7 @@
-"""2D evidence from a pretrained object detector of the Hugging Face hub."""
+"""2D evidence from a pretrained object detector of the Hugging Face hub.
+
+Its boxes are cached. Raise `scene.DETECTOR_VERSION` with any change that makes the same model give other ones.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -18,7 +21,6 @@ from .taxonomy import CLASSES, SYNONYMS
 
 # Doubtful boxes are kept, because one that agrees with a track is evidence.
 MIN_SCORE = 0.2
-DETECTOR_VERSION = "1"  # part of cache keys: raise it when the same model would give other boxes
 
 
 def _fold_norms(network: nn.Module) -> None:
@@ -33,7 +35,7 @@ def _fold_norms(network: nn.Module) -> None:
                 setattr(parent, name, nn.Identity())
 
 
-def _run_in(module: nn.Module, dtype: torch.dtype) -> None:
+def run_in(module: nn.Module, dtype: torch.dtype) -> None:
     """Let one module compute in `dtype` inside a float32 network."""
 
     def cast(values: Any, to: torch.dtype) -> Any:
@@ -57,7 +59,7 @@ class Detector:
         # The heads stay in float32: the 8 bits of bfloat16 would move the edges of boxes by several pixels.
         for name, part in self.network.base_model.named_children():
             if name in ("backbone", "encoder") and self.network.config.model_type == "detr":
-                _run_in(part, fast_dtype(device))
+                run_in(part, fast_dtype(device))
         names = {label: name.lower() for label, name in self.network.config.id2label.items()}
         self.categories = {label: CLASSES.index(SYNONYMS[name]) for label, name in names.items() if name in SYNONYMS}
         if not self.categories:

@@ -9,13 +9,15 @@ from numpy import ndarray
 
 from .table import Table
 
+DETECTOR_VERSION, OPEN_DETECTOR_VERSION = "1", "1"  # of the code around the 2D detectors: part of cache keys
+
 
 @dataclass(frozen=True)
 class Detections(Table):
     """The 2D boxes of one image."""
 
     xyxy_px: Float[ndarray, "n 4"]
-    category: Int[ndarray, " n"]  # index into taxonomy.CLASSES
+    category: Int[ndarray, " n"]  # index into taxonomy.CLASSES, and after those into the user's further ones
     score: Float[ndarray, " n"]  # the detector's own, in [0, 1]
 
     @classmethod

@@ -211,8 +211,9 @@ def prefetch(args: Namespace) -> int:
     from ..storage.hub import model_folder
     from .settings import load_settings
 
-    name = load_settings(args.config).detector.model
-    print(f"{name}: {model_folder(name)}")
+    settings = load_settings(args.config)
+    for name in (settings.detector.model, *[settings.detector.open_model] * bool(settings.classes.further)):
+        print(f"{name}: {model_folder(name)}")
     return 0
 
 

@@ -84,7 +84,8 @@ class Plan:
         self.ledger = Ledger(self.output)
         named, gone = self._named()
         self.supplied_key = digest(stamps_of(request.detections), stamps_of(request.proposals))[:16]
-        self.coco = CocoFile(request.detections, self.source.image_paths) if request.detections else None
+        further = settings.classes.prompts
+        self.coco = CocoFile(request.detections, self.source.image_paths, further) if request.detections else None
         self.proposals = ProposalFile(request.proposals) if request.proposals else None
         if not request.dry_run:
             self.output.prepare()

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..models.calibration import Calibration
+from ..models.further import FurtherClass
+from ..models.scene import DETECTOR_VERSION, OPEN_DETECTOR_VERSION
 from ..models.taxonomy import TAXONOMY_VERSION
 from ..storage.digest import digest
 from ..storage.errors import BadInput, reading
@@ -16,11 +18,15 @@ from .settings import Settings
 
 PACKAGE = Path(__file__).parent.parent
 LABELING_CODE = ("models", "storage/sources", *(f"pipelines/stages/{s}.py" for s in ("ingest", "observe", "filter")))
-NOT_LABELING = {"sim", "checks", "render", "reconstruct", "review", "reference", "feedforward"}  # folders of models/
+NOT_LABELING = {  # folders and files of models/
+    *("checks", "feedforward", "reconstruct", "reference", "render", "review", "sim"),
+    *("lidar_depth.py", "naming.py", "reproject.py", "rig.py", "sightlines.py"),
+}
 MODEL_SETTINGS: dict[str, Any] = {
     "source": {"keyframe_rate_hz", "vehicle", "join_splits", "plugin"},
     "sampling": True,
-    "detector": {"model", "max_rate_hz"},
+    "detector": {"model", "open_model", "open_even_score", "max_rate_hz"},
+    "classes": {"further"},
     "denoiser": True,
 }
 FILTER_SETTINGS: dict[str, Any] = {"filter": True, "checks": {"hold"}, "classes": {"taxonomy", "rename", "drop"}}
@@ -32,12 +38,25 @@ Need = Literal["nothing", "filter", "all"]
 
 
 @dataclass(frozen=True)
+class Detecting:
+    """One 2D detector."""
+
+    model: PinnedModel
+    key: str  # its files, its prompts and the code around it, whatever it is called
+    is_open: bool  # whether it is the one for the further classes
+
+    def __str__(self) -> str:
+        model = self.model
+        return f"{f'{model.name}@{model.revision}' if model.revision else Path(model.name).name} {self.key}"
+
+
+@dataclass(frozen=True)
 class Models:
     """Resolved once, before the first log."""
 
     ids: ModelIds
-    detector: PinnedModel | None  # None if the user supplies the detections
-    detector_key: str  # its files and the code around it, whatever it is called
+    detectors: list[Detecting]  # none if the user supplies the detections
+    further: list[FurtherClass]
 
 
 @dataclass(frozen=True)
@@ -84,7 +103,14 @@ def code_digest() -> str:
     """Of the code that decides labels, for a checkout may change under one release number."""
     roots = [PACKAGE / name for name in LABELING_CODE]
     paths = sorted(path for root in roots for path in (root.rglob("*.py") if root.is_dir() else [root]))
-    return digest([path.read_bytes() for path in paths if path.parent.name not in NOT_LABELING])[:16]
+    return digest([path.read_bytes() for path in paths if path.relative_to(PACKAGE).parts[1] not in NOT_LABELING])[:16]
+
+
+def _pinned(name: str, download: bool, version: str, prompts: dict[str, tuple[str, ...]] | None = None) -> Detecting:
+    model = PinnedModel(name, None, "not downloaded")
+    with suppress(FileNotFoundError):
+        model = pin_model(name, download)
+    return Detecting(model, digest(model.files_digest, version, *[prompts] * bool(prompts))[:16], bool(prompts))
 
 
 def resolve_models(settings: Settings, has_detections: bool, download: bool = True) -> Models:
@@ -93,18 +119,19 @@ def resolve_models(settings: Settings, has_detections: bool, download: bool = Tr
     weights = settings.denoiser.weights
     with reading(weights or "the shipped weights"):
         denoiser_id = weights_id(settings.denoiser.mode, Path(weights).expanduser() if weights else None)
-    detector, detector_key, detector_id = None, "", "supplied"
+    detectors, classes = [], settings.classes
     if not has_detections:
-        from ..models.detector import DETECTOR_VERSION
-
-        detector = PinnedModel(settings.detector.model, None, "not downloaded")
-        with suppress(FileNotFoundError):
-            detector = pin_model(settings.detector.model, download)
-        detector_key = digest(detector.files_digest, DETECTOR_VERSION)[:16]
-        name = f"{detector.name}@{detector.revision}" if detector.revision else Path(detector.name).name
-        detector_id = f"{name} {detector_key}"
-    ids = ModelIds(detector=detector_id, denoiser=denoiser_id, code=code_digest(), taxonomy=TAXONOMY_VERSION)
-    return Models(ids, detector, detector_key)
+        detectors.append(_pinned(settings.detector.model, download, DETECTOR_VERSION))
+    if not has_detections and classes.further:
+        detectors.append(_pinned(settings.detector.open_model, download, OPEN_DETECTOR_VERSION, classes.prompts))
+    further = classes.further_classes(0.5 if has_detections else settings.detector.open_even_score)
+    ids = ModelIds(
+        detector=" + ".join(map(str, detectors)) or "supplied",
+        denoiser=denoiser_id,
+        code=code_digest(),
+        taxonomy=TAXONOMY_VERSION + f"+{digest(further)[:8]}" * bool(further),
+    )
+    return Models(ids, detectors, further)
 
 
 def resolve_calibration(settings: Settings, denoiser_id: str) -> Calibration:

@@ -13,9 +13,15 @@ from ..storage.errors import BadInput
 from ..storage.sources import Sampling, SourceSettings
 from ..storage.store import split_address
 from ..storage.typed_files import read_yaml
-from .class_settings import ClassSettings
+from .class_settings import ClassSettings, FurtherSettings
 
-FILE_SETTINGS = (("source", "vehicle"), ("filter", "calibration"), ("denoiser", "weights"), ("detector", "model"))
+FILE_SETTINGS = (
+    ("source", "vehicle"),
+    ("filter", "calibration"),
+    ("denoiser", "weights"),
+    ("detector", "model"),
+    ("detector", "open_model"),
+)
 
 
 class Section(BaseModel):
@@ -31,6 +37,12 @@ class IngestSettings(Section):
 class DetectorSettings(Section):
     model: str = Field(
         default="facebook/detr-resnet-50", min_length=1, description="A hub id, `id@revision` or a folder"
+    )
+    open_model: str = Field(
+        default="google/owlvit-base-patch32", min_length=1, description="The same, for `classes.further`"
+    )
+    open_even_score: float = Field(
+        default=0.12, gt=0, lt=1, description="The score at which its boxes are right half the time"
     )
     max_rate_hz: float | None = Field(default=None, gt=0, description="Look at each camera at most this often")
     batch_size: int | None = Field(
@@ -161,8 +173,13 @@ def _explain(problem: Mapping[str, Any]) -> str:
     name = ".".join(map(str, problem["loc"]))
     if problem["type"] == "value_error":
         return f"{name}: {problem['ctx']['error']}"
+    if problem["type"] == "missing":
+        return f"{name} is missing"
     if problem["type"] != "extra_forbidden":
         return f"{name}: {problem['msg']}, not {problem['input']!r}"
+
+    if problem["loc"][:2] == ("classes", "further"):
+        return f"{name} is not a setting; a further class has {', '.join(FurtherSettings.model_fields)}"
 
     def likeness(known: str) -> float:
         pairs = (name, known), (name.rpartition(".")[2], known.rpartition(".")[2])
@@ -179,7 +196,7 @@ def _read(file: str | Path) -> dict[str, Any]:
         value = content[section].get(name) if isinstance(content.get(section), dict) else None
         if isinstance(value, str) and "://" not in value and not value.startswith(("/", "~")):
             beside = f"{store.address}/{value}"
-            content[section][name] = beside if name != "model" or Path(beside).is_dir() else value
+            content[section][name] = beside if section != "detector" or Path(beside).is_dir() else value
     return content
 
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from socket import gethostname
 from typing import TYPE_CHECKING, TypeVar, cast
@@ -15,8 +16,10 @@ from numpy import ndarray
 from ..models.checks.drift import lidar_share_of
 from ..models.compose import compose
 from ..models.drive import DriveLog
+from ..models.further.tracking import marked, with_further
 from ..models.propose import propose
 from ..models.scene import Boxes, Detections
+from ..models.taxonomy import CLASSES
 from ..storage.detection_cache import DetectionCache, Use
 from ..storage.errors import BadInput
 from ..storage.hub import model_folder
@@ -28,12 +31,12 @@ from ..storage.store import Store, open_store
 from ..storage.tables import frames_at
 from .host import Host
 from .job import Inputs, Job, kept_outcome
-from .recipe import Recipe, making_of, resolve_models
+from .recipe import Detecting, Recipe, making_of, resolve_models
 from .settings import Settings
 from .stages.check import check_agreement
 from .stages.filter import check_scene, filter_scene
 from .stages.ingest import captures, check_captures, content_key, spool_for, take_inventory, without_lost
-from .stages.observe import images_to_observe, observe
+from .stages.observe import Detect, images_to_observe, observe
 from .stages.publish import publish
 from .task import READING, Event, Outcome, Progress
 
@@ -78,7 +81,7 @@ class Worker:
             raise BadInput(f"{job.log_id}: {inputs.detail}")
         files = finished(self._ingest(inputs, None))
         log = self._readable(inputs, files, None)
-        return log, finished(self._observe(inputs, log, files)), _on_frames(inputs, log)
+        return log, _of_known_classes(finished(self._observe(inputs, log, files))), _on_frames(inputs, log)
 
     def label(self, job: Job, scratch: Path) -> Iterator[Event]:
         yield Progress(job.log_id, READING)
@@ -169,22 +172,27 @@ class Worker:
         images = images_to_observe(log, settings.max_rate_hz)
         contents = sorted({content_key(image, files.sha256[image.path]) for image in images})
         Use(cache=self.recipe.cache, contents=contents).save(self.output.store, log.log_id)
-        cache = DetectionCache(open_store(self.recipe.cache), self.recipe.models.detector_key)
         batch_size = settings.batch_size or (8 if self.host.device.type == "cuda" else 1)
-        results = observe(log, images, files.sha256, cache, self._detect, batch_size)
-        found = dict((yield from counted(Progress(log.log_id, "observe", 0, len(images)), results)))
-        return {image.path: found[image.path] for image in images}
+        found: dict[str, list[Detections]] = {image.path: [] for image in images}
+        for each in self.recipe.models.detectors:
+            cache = DetectionCache(open_store(self.recipe.cache), each.key, self.recipe.settings.classes.detected)
+            results = observe(log, images, files.sha256, cache, partial(self._detect, each), batch_size)
+            for path, part in (yield from counted(Progress(log.log_id, "observe", 0, len(images)), results)):
+                found[path].append(part)
+        return {path: Detections.concatenate(parts) for path, parts in found.items()}
 
-    def _detect(self, images: Sequence[ndarray]) -> list[Detections]:
-        from ..models.detector import Detector
+    def _detect(self, detecting: Detecting, images: Sequence[ndarray]) -> list[Detections]:
+        def load() -> Detect:
+            from ..models.detector import Detector
+            from ..models.further.detector import OpenDetector
 
-        model = self.recipe.models.detector
-        assert model
-        self.detected += len(images)
-        detector = self.host.kept(
-            model, lambda: Detector(str(model_folder(model.name, model.revision)), self.host.device)
-        )
-        return detector(images)
+            folder = str(model_folder(detecting.model.name, detecting.model.revision))
+            if detecting.is_open:
+                return OpenDetector(folder, list(self.recipe.settings.classes.prompts.values()), self.host.device)
+            return Detector(folder, self.host.device)
+
+        self.detected += len(images) * (not detecting.is_open)
+        return self.host.kept(detecting, load)(images)
 
     def _denoiser(self) -> "Denoiser":
         from ..models.denoiser import Denoiser
@@ -205,14 +213,15 @@ class Worker:
         if self.recipe.settings.compute.ray_address:
             self.host.kept(self.recipe.models.ids.name, self._check_install)
         yield Progress(log.log_id, "propose")
-        draft = propose(log, detections, _on_frames(inputs, log))
+        draft = propose(log, _of_known_classes(detections), _on_frames(inputs, log))
         yield Progress(log.log_id, "check")
         agreement = check_agreement(draft)
         if self.recipe.settings.denoiser.mode != "off":
             yield Progress(log.log_id, "denoise")
             draft = self.host.kept(self.recipe.models.ids.denoiser, self._denoiser)(draft)
         yield Progress(log.log_id, "compose")
-        scene = compose(draft)
+        draft, sighted = with_further(draft, detections, self.recipe.models.further)
+        scene = marked(compose(draft), sighted)
         check_scene(scene)
         cameras = {image.sensor for frame in log.frames for image in frame.images if image.path in detections}
         return RawScene(scene, agreement, sorted(cameras))
@@ -222,6 +231,10 @@ def _return_freed_memory() -> None:
     """glibc keeps the models' many small blocks, and the large arrays of publishing would come on top of them."""
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def _of_known_classes(detections: Mapping[str, Detections]) -> dict[str, Detections]:
+    return {path: found[found.category < len(CLASSES)] for path, found in detections.items()}
 
 
 def _on_frames(inputs: Inputs, log: DriveLog) -> Boxes | None:

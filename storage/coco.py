@@ -1,8 +1,9 @@
 """2D boxes in COCO's annotation format."""
 
 import json
+import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,10 @@ def _parts(path: str) -> list[str]:
     return [part for part in path.strip().replace("\\", "/").split("/") if part not in ("", ".")]
 
 
+def _plain(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", name).lower().replace("_", " ").replace("-", " ").split())
+
+
 def _ends_with(path: list[str], tail: list[str]) -> bool:
     return path[-len(tail) :] == tail
 
@@ -38,16 +43,27 @@ def _by_id(rows: list[Row], what: str) -> dict[str, Row]:
 class CocoFile:
     """An image's `file_name` is its path in the source, a longer path that ends in it, or a tail that is unique."""
 
-    def __init__(self, address: str | Path, all_image_paths: Callable[[], Iterable[str]]) -> None:
+    def __init__(
+        self,
+        address: str | Path,
+        all_image_paths: Callable[[], Iterable[str]],
+        further: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
+        """`further` has the user's further classes, each with other names for it."""
+        further = further or {}
+        self._classes = (*CLASSES, *further)
+        known = SYNONYMS | {_plain(text): name for name, texts in further.items() for text in (*texts, name)}
         self.address, self._all_image_paths = address, all_image_paths
         self._images: dict[str, list[Row]] = defaultdict(list)  # by the last part of the name
         with reading(address):
             content = json.loads(read_file(address))
             if not isinstance(content, dict):
                 raise ValueError("needs images, categories and annotations; a bare list of results names no files")
-            names = {key: row["name"].strip().lower() for key, row in _by_id(content["categories"], "classes").items()}
-            if not SYNONYMS.keys() & names.values():
-                raise ValueError(f"none of its categories is one of {', '.join(SYNONYMS)}")
+            names = {key: _plain(row["name"]) for key, row in _by_id(content["categories"], "classes").items()}
+            if not known.keys() & names.values():
+                raise ValueError(f"none of its categories is one of {', '.join(known)}")
+            if absent := further.keys() - map(known.get, names.values()):
+                raise ValueError(f"has no category {min(absent)}, which classes.further asks for")
             images: dict[str, Row] = {
                 key: row | {"boxes": []} for key, row in _by_id(content["images"], "images").items()
             }
@@ -56,10 +72,10 @@ class CocoFile:
                 image, name = images.get(str(row["image_id"])), names.get(str(row["category_id"]))
                 if image is None or name is None:
                     raise ValueError(f"image {row['image_id']} or category {row['category_id']} is not listed")
-                if name not in SYNONYMS:
+                if name not in known:
                     ignored.add(name)
                 elif not int(row.get("iscrowd") or 0):
-                    image["boxes"].append((SYNONYMS[name], row["bbox"], row.get("score", 1.0)))
+                    image["boxes"].append((known[name], row["bbox"], row.get("score", 1.0)))
             for image in images.values():
                 self._images[_parts(image["file_name"])[-1]].append(image)
         self.ignored_categories = sorted(ignored)
@@ -89,13 +105,15 @@ class CocoFile:
         """By path. An image that the file does not list was not looked at."""
         images = [image for frame in log.frames for image in frame.images]
         with reading(self.address):
-            found = {image.path: _detections(image, row) for image in images if (row := self._find(image))}
+            found = {
+                image.path: _detections(image, row, self._classes) for image in images if (row := self._find(image))
+            }
             if images and not found:
                 raise ValueError(f"lists no image of {log.log_id}, such as {images[0].path}")
         return found
 
 
-def _detections(image: Image, row: Row) -> Detections:
+def _detections(image: Image, row: Row, classes: Sequence[str]) -> Detections:
     size = (image.lens or image).width, (image.lens or image).height
     if (float(row.get("width") or size[0]), float(row.get("height") or size[1])) != size:
         raise ValueError(f"{image.path} has {size[0]}x{size[1]} pixels, not {row.get('width')}x{row.get('height')}")
@@ -108,7 +126,7 @@ def _detections(image: Image, row: Row) -> Detections:
         raise ValueError(f"{image.path}: boxes must be in pixels, not in fractions of the image")
     xyxy = np.clip(np.hstack([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]]), 0, size * 2)
     xyxy = undistort_boxes(image, xyxy)
-    detections = detections_of(xyxy, [box[0] for box in row["boxes"]], [float(box[2]) for box in row["boxes"]])
+    detections = detections_of(xyxy, [box[0] for box in row["boxes"]], [float(box[2]) for box in row["boxes"]], classes)
     return detections[(detections.xyxy_px[:, 2:] > detections.xyxy_px[:, :2]).all(axis=1)]
 
 

@@ -1,6 +1,6 @@
 """2D detections by detector and image content. One object for each image, so an interrupted run loses nothing."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -32,14 +32,14 @@ class Use(Document):
         out.write(f"{work_folder(log_id)}/{self.FOLDER}/{digest(self.cache, self.contents)}.json", self.encode())
 
 
-def detections_of(xyxy_px: object, categories: list[str], score: object) -> Detections:
-    category = np.array([CLASSES.index(name) for name in categories], np.int64)
+def detections_of(xyxy_px: object, categories: list[str], score: object, classes: Sequence[str]) -> Detections:
+    category = np.array([classes.index(name) for name in categories], np.int64)
     return Detections(np.array(xyxy_px, np.float32).reshape(-1, 4), category, np.array(score, np.float32))
 
 
 class DetectionCache:
-    def __init__(self, store: Store, detector_key: str) -> None:
-        self.store, self.detector_key = store, detector_key
+    def __init__(self, store: Store, detector_key: str, classes: Sequence[str] = CLASSES) -> None:
+        self.store, self.detector_key, self.classes = store, detector_key, classes
 
     def _key(self, image_sha256: str) -> str:
         return f"detections/{self.detector_key}/{image_sha256[:2]}/{image_sha256}.json"
@@ -56,13 +56,13 @@ class DetectionCache:
         try:
             with reading(key):
                 entry = Entry.decode(key, self.store.read(key))
-                return detections_of(entry.xyxy_px, entry.category, entry.score)
+                return detections_of(entry.xyxy_px, entry.category, entry.score, self.classes)
         except BadInput:
             return None
 
     def put(self, image_sha256: str, detections: Detections) -> Detections:
         """Returns what `get` will, so that a first run and a later one see the same numbers."""
-        categories = [CLASSES[index] for index in detections.category]
+        categories = [self.classes[index] for index in detections.category]
         entry = Entry(xyxy_px=detections.xyxy_px.tolist(), category=categories, score=detections.score.tolist())
         self.store.write(self._key(image_sha256), entry.encode())
-        return detections_of(entry.xyxy_px, entry.category, entry.score)
+        return detections_of(entry.xyxy_px, entry.category, entry.score, self.classes)

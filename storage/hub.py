@@ -12,7 +12,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from .digest import digest
 from .errors import BadInput
 
-PATTERNS = ("*.json", "*.safetensors")  # never pickled weights
+PATTERNS = ("*.json", "*.safetensors", "merges.txt", "vocab.txt")  # never pickled weights
 WHOLE_MODEL = ("config.json", "*processor_config.json", "*.safetensors")
 
 
