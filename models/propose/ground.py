@@ -19,10 +19,13 @@ CELLS = 100
 Rounds = tuple[tuple[int, float, float], ...]
 _SWEEP_ROUNDS: Rounds = ((31, 0.75, 5e-4), (15, 0.45, 1e-3), (9, 0.25, 5e-3), (5, 0.18, 0.02), (3, 0.17, 0.06))
 _POOLED_ROUNDS: Rounds = ((15, 1.0, 7e-4), (7, 0.5, 3e-3), (3, 0.27, 0.015))
-# What the ground does beyond the plane that the ego stands on: at each width in cells, the deviation in metres.
-_RELIEF = ((61, 0.5), (31, 0.2), (15, 0.1), (7, 0.06), (3, 0.04))
-_CELL_STD_M = 0.03  # samples of one cell share this much of their error
-_TILT_STD_RAD = 0.001  # of a surveyed pose
+# How the ground departs from the driven road: at each width in cells, the deviation in metres.
+_RELIEF = ((31, 0.3), (15, 0.2), (7, 0.15), (3, 0.1), (1, 0.05))
+_CELL_STD_M = 0.03  # samples of one cell share at least this much of their error
+_TILT_STD_RAD = 0.0015  # of a surveyed pose
+_GRADE_STD = 0.02  # of ground that nothing has measured
+_CAMBER = 0.025  # a road leans this much sideways without the land doing so
+_GRADE_REACH_M = 20.0  # a grade is taken to go on for about this far
 _SWEPT_STD_M = np.full((CELLS, CELLS), 0.05, np.float32)
 
 Grid = Float[ndarray, "cells cells"]
@@ -83,6 +86,38 @@ def _plane(scene_from_ego: Pose) -> tuple[Int[ndarray, " 2"], Grid, Grid]:
     return corner, scene_from_ego[2, 3] - (up[0] * x[:, None] + up[1] * y) / up[2], np.hypot(x[:, None], y)
 
 
+@njit(cache=True, fastmath=True)
+def _along_path(path: Float[ndarray, "n 4 4"], corner: ndarray) -> Grid:
+    """The heights that the nearest poses of the ego suggest, each with the grade that it stood on."""
+    total, weights = np.zeros((CELLS, CELLS), np.float32), np.zeros((CELLS, CELLS), np.float32)
+    for pose in path:
+        cos, sin, pitch = np.float32(pose[0, 0]), np.float32(pose[1, 0]), np.float32(pose[2, 0])
+        roll, z = np.float32(pose[2, 1] - min(max(pose[2, 1], -_CAMBER), _CAMBER)), np.float32(pose[2, 3])
+        first_y = np.float32((corner[1] + 0.5) * CELL_M - pose[1, 3])
+        for i in range(CELLS):
+            x = np.float32((corner[0] + i + 0.5) * CELL_M - pose[0, 3])
+            for j in range(CELLS):
+                y = first_y + np.float32(j) * np.float32(CELL_M)
+                square = x * x + y * y
+                rise = pitch * (cos * x + sin * y) + roll * (cos * y - sin * x)
+                weight = (np.float32(100) / (square + np.float32(9))) ** 4
+                total[i, j] += weight * (z + rise / np.sqrt(np.float32(1) + square * np.float32(_GRADE_REACH_M**-2)))
+                weights[i, j] += weight
+    return total / weights
+
+
+@njit(cache=True, fastmath=True)
+def _spread(variance: Grid) -> Grid:
+    """Along the first axis: the least variance that any cell gives another, with the unknown grade between them."""
+    result = variance.copy()
+    for i in range(CELLS):
+        for k in range(CELLS):
+            more = np.float32((_GRADE_STD * CELL_M * (i - k)) ** 2)
+            for j in range(CELLS):
+                result[i, j] = min(result[i, j], variance[k, j] + more)
+    return result
+
+
 def _window_sums(grids: Float[ndarray, "k cells cells"], width: int) -> Float[ndarray, "k cells cells"]:
     """Sums under a tent that is `width` cells wide at half its height."""
     once = uniform_filter(grids.astype(np.float32), (1, width, width), mode="constant")
@@ -104,25 +139,32 @@ class Ground:
         return np.asarray(_heights_at(self.std_m, self.corner, np.ascontiguousarray(xy, float)))
 
     @classmethod
-    def through(cls, samples_m: Float[ndarray, "n 4"], scene_from_ego: Pose, ego_height_m: float) -> Self:
-        """The surface through samples of x, y, z and the deviation of z, from its broad lines to its details."""
-        corner, heights, distance = _plane(scene_from_ego)
-        heights, variance = heights - ego_height_m, (_TILT_STD_RAD * distance) ** 2 + _CELL_STD_M**2
-        cells = np.floor(samples_m[:, :2] / CELL_M).astype(np.int64) - corner
+    def through(cls, samples_m: Float[ndarray, "n 4"], scene_from_ego: Pose, path: Float[ndarray, "p 4 4"]) -> Self:
+        """The surface through samples of x, y, z and the deviation of z, from its broad lines to its details.
+
+        `path` holds poses of the ego, lowered to the ground.
+        """
+        corner, _, distance = _plane(scene_from_ego)
+        heights, cells = _along_path(path, corner), np.floor(samples_m[:, :2] / CELL_M).astype(np.int64) - corner
         inside = ((cells >= 0) & (cells < CELLS)).all(1)
         samples_m, cell = samples_m[inside], cells[inside] @ [CELLS, 1]
-        for index, (width, relief_m) in enumerate(_RELIEF):
+        precision = 1 / (samples_m[:, 3] ** 2 + _CELL_STD_M**2)
+        for width, relief_m in _RELIEF:
             above = samples_m[:, 2] - _heights_at(heights, corner, samples_m)
-            # More is mistaken for the ground above it than below it.
-            tolerance = np.hypot(2.5 * relief_m, samples_m[:, 3]) * np.where(above > 0, 1, 1.5)
-            trust = 1 / (1 + (above / tolerance) ** 2) ** 2 / (samples_m[:, 3] ** 2 + 1e-6)
-            total, pull = (np.bincount(cell, value, CELLS**2).reshape(CELLS, CELLS) for value in (trust, trust * above))
-            finer = sum(relief**2 * (finer_width / 3) ** 2 for finer_width, relief in _RELIEF[index + 1 :])
-            share = 1 / (1 + total * (_CELL_STD_M**2 + finer))
+            # Low walls and bonnets are mistaken for the ground; little lies below it.
+            tolerance = np.where(above > 0, 1.5 * relief_m + 0.15, 2 * relief_m + 0.15) ** 2 + 4 * samples_m[:, 3] ** 2
+            trust = 1 / (1 + above**2 / tolerance) ** 2
+            count, total, pull = (
+                np.bincount(cell, value, CELLS**2).reshape(CELLS, CELLS)
+                for value in (trust, trust * precision, trust * precision * above)
+            )
+            # A cell is worth two of its samples at most, and over a wide window less: they share the local relief.
+            share = 1 / (1 + count / 2 + total * (relief_m / 2) ** 2)
             pull, support = _window_sums(np.stack([pull, total]) * share, width)
             heights = heights + pull / (support + relief_m**-2)
-            variance = variance + 1 / (support.clip(0) + relief_m**-2)
-        heights, std = heights.astype(np.float32), np.sqrt(variance).astype(np.float32)
+        known = (1 / (_window_sums((total * share)[None], 3)[0].clip(0) + 1e-3)).astype(np.float32)
+        variance = _spread(np.ascontiguousarray(_spread(known).T)).T + (_TILT_STD_RAD * distance) ** 2 + _CELL_STD_M**2
+        heights, std = heights.astype(np.float32), np.sqrt(variance).astype(np.float32, order="C")
         return cls(corner, heights, heights.copy(), np.zeros_like(heights), std)
 
     @classmethod

@@ -153,8 +153,9 @@ def _apply_survey(log: DriveLog, scans: list[Scan], run: range, survey: video.Su
         samples[index] = _ground_samples(scan, found.ground_m + np.append(shift, 0), survey)
     pooled = range(max(run[0] - 1, 0), min(run[-1] + 2, len(scans)))
     samples |= {index: _ground_samples(scans[index], np.zeros((0, 4)), survey) for index in pooled if index not in run}
-    path = np.array([scans[index].scene_from_ego[:2, 3] for index in pooled])
-    driven_m = np.append(0, np.linalg.norm(np.diff(path, axis=0), axis=1).cumsum())
+    path = np.array([scans[index].scene_from_ego for index in pooled])
+    path[:, 2, 3] -= survey.ego_height_m
+    driven_m = np.append(0, np.linalg.norm(np.diff(path[:, :2, 3], axis=0), axis=1).cumsum())
     # However long the ego stands or however fast the cameras run, a stretch of the road gives its richest frame.
     stretch = (driven_m * _GROUND_POOL_FRAMES / (2 * _GROUND_POOL_M)).astype(int)
     richest = np.lexsort([[-len(samples[index]) for index in pooled], stretch])
@@ -162,9 +163,8 @@ def _apply_survey(log: DriveLog, scans: list[Scan], run: range, survey: video.Su
     for index in run:
         scan, at = scans[index], index - pooled[0]
         near = richest[np.abs(driven_m[richest] - driven_m[at]) < _GROUND_POOL_M]
-        scan.ground = Ground.through(
-            np.vstack([samples[pooled[other]] for other in near]), scan.scene_from_ego, survey.ego_height_m
-        )
+        pool = np.vstack([samples[pooled[other]] for other in near])
+        scan.ground = Ground.through(pool, scan.scene_from_ego, path[near])
         places, std_m, image, views = scan.landmarks.columns().values()
         height = places[:, 2] - scan.ground.at(places)
         in_range = np.hypot(*(places - scan.eye_m)[:, :2].T) < LABEL_RANGE_M + 10

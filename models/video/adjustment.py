@@ -26,7 +26,7 @@ _STEP_STD_PER_M = np.array([0, 0, 0, 0.005, 0.005, 0.02])
 _MOUNT_STD = np.array([0.005, 0.005, 0.005, 0.03, 0.03, 0.03])
 _IMAGE_STD_RAD = 0.0004
 _SHARED_ERRORS = 8.0  # sightings are worth this much less than their number: neighbours err alike
-_ROBUST_SCALES = (3.0, 1.5, 1.0, 0.7, 0.7)
+_ROBUST_SCALES = (3.0, 1.5, 0.7, 0.7)
 
 
 @dataclass(frozen=True)

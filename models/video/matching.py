@@ -20,7 +20,7 @@ _LEAST_BASELINE_M = 0.1
 _CHANCE, _LEAST_CORRELATION = 0.45, 0.7
 _GROUND_REACH = 18.0  # in camera heights: beyond that the ground is seen too flat to be matched as such
 _SMALL_OBJECT_PX = 60  # high at the working level: looked at one level finer
-_MOST_OBJECT_PATCHES = 150
+_MOST_OBJECT_PATCHES = 120
 _MOST_HIDDEN = 2.5  # an object may be this many times as tall as its 2D box suggests
 _NEIGHBOURS = 8
 
@@ -181,7 +181,7 @@ class Matcher:
     def match(
         self, near: Sequence[Sequence[Shot]], far: Sequence[Shot], floor: Floor
     ) -> tuple[Spots, Sightings] | None:
-        """Search the `near` groups of shots, each taken at one moment, and confirm in `far`. None without a baseline."""
+        """Search the `near` groups of shots, each of one moment, and confirm in `far`. None without a baseline."""
         groups = [useful for group in near if (useful := self._useful(group))]
         if not groups:
             return None
@@ -193,7 +193,10 @@ class Matcher:
         searched[:, 4] = np.where(spots.boxed, searched[:, 4], min(self.shot.level + 1, patches.LEVELS - 1))
         for group, best in zip(groups, peaks, strict=True):
             for other in group:
-                patches.search(*self._pair(other), searched, spots.bounds, best)
+                # What is nearer than the baseline is long looks too different from its other end, but for the ground.
+                bounds, baseline_m = spots.bounds.copy(), np.linalg.norm((other.pose - self.shot.pose)[:3, 3])
+                bounds[~spots.flat, 1] = bounds[~spots.flat, 1].clip(max=0.8 / baseline_m)
+                patches.search(*self._pair(other), searched, bounds, best)
         spots = _choose_depths(spots, peaks)
         seen = Sightings.concatenate([self._sight(spots, other) for group in groups for other in group])
         spots, seen = _triangulate(spots, seen)

@@ -11,15 +11,15 @@ from scipy.spatial import KDTree
 from ..drive import DriveLog
 from ..geometry import transform
 from ..scene import Detections
-from ..taxonomy import SIZE_SPREAD, TYPICAL_SIZE_M
 from .adjustment import Adjustment, Ties
+from .footing import ego_height_by_objects, ground_under_objects
 from .matching import Effort, Floor, Matcher, Sightings, Spots
 from .results import Landmarks, Survey, SurveyedFrame
 from .shots import Shot, choose_partners, choose_stations, pyramids_of
 
 _BRIDGED_S = 1.1  # sweeps this close together tell the ground of the frames between them
-_ROUGH = Effort(cell_px=32, coarser=1, nearest_m=5.0, pose_px=1.0, backing=5, objects=False)
-_CLOSE = Effort(cell_px=14, coarser=0, nearest_m=2.5, pose_px=0.35, backing=7, objects=True)
+_ROUGH = Effort(cell_px=36, coarser=1, nearest_m=5.0, pose_px=1.0, backing=5, objects=False)
+_CLOSE = Effort(cell_px=16, coarser=0, nearest_m=2.5, pose_px=0.35, backing=7, objects=True)
 _CAMERA_HEIGHTS_M = (0.4, 4.0)
 _KERB_M = 0.3
 _BESIDE_PATH_M = 2.0
@@ -59,7 +59,8 @@ def _measure(shot: Shot, spots: Spots, image: int) -> tuple[Landmarks, Float[nda
     places = shot.pose[:3, 3] + offsets
     height_std = np.hypot(share * offsets[:, 2], 0.001 * reach)
     landmarks = Landmarks(places, share * reach, np.full(len(spots), image), spots.views)
-    return landmarks, np.column_stack([places, height_std])[spots.flat]
+    feet = ground_under_objects(shot, spots.patch[spots.boxed, :2], 1 / spots.nearness[spots.boxed])
+    return landmarks, np.vstack([np.column_stack([places, height_std])[spots.flat], feet])
 
 
 class _Stretch:
@@ -124,26 +125,6 @@ class _Stretch:
         return surveyed, self._under_ego(np.vstack([frame.ground_m for frame in surveyed.values()]))
 
 
-def _height_by_objects(log: DriveLog, detections: Mapping[str, Detections]) -> tuple[float, float]:
-    """Where the ground cannot be matched: the ego frame's height from the feet of objects of a typical height."""
-    heights, cameras = [np.zeros(0)], []
-    for image in (image for frame in log.frames for image in frame.images):
-        found = detections.get(image.path) or Detections.empty()
-        left, top, right, bottom = found.xyxy_px.T
-        whole = (found.score > 0.5) & (top > 2) & (bottom < image.height - 2) & (SIZE_SPREAD[found.category, 2] < 0.15)
-        to_ray = image.ego_from_sensor[:3, :3] @ np.linalg.inv(image.intrinsics)
-        head, foot = (to_ray @ np.stack([(left + right) / 2, row, np.ones(len(row))]) for row in (top, bottom))
-        head, foot = (ray[2] / np.hypot(ray[0], ray[1]) for ray in (head, foot))
-        whole &= head - foot > 0.05
-        drop = -foot[whole] / (head - foot)[whole] * TYPICAL_SIZE_M[found.category[whole], 2]
-        heights.append(drop - image.ego_from_sensor[2, 3])
-        cameras.append(image.ego_from_sensor[2, 3])
-    if len(every := np.concatenate(heights)) >= _LEAST_SAMPLES:
-        return float(np.median(every)), 0.15
-    # Nothing tells: the origin is on the ground, unless that leaves the cameras lower than on any car.
-    return max(1.5 - max(cameras, default=1.5), 0.0), 0.5
-
-
 def _ego_height(measured_m: Float[ndarray, " n"], otherwise: tuple[float, float]) -> tuple[float, float]:
     """The middle of the densest third of the measurements, if they are many and agree, and its deviation."""
     if len(measured_m) < _LEAST_SAMPLES:
@@ -159,7 +140,7 @@ def _ego_height(measured_m: Float[ndarray, " n"], otherwise: tuple[float, float]
 def survey(log: DriveLog, detections: Mapping[str, Detections]) -> Survey:
     """Of the frames that have to do without LiDAR. `detections` keeps what may move out of the poses and the ground."""
     frames: dict[int, SurveyedFrame] = {}
-    guess, measured = _height_by_objects(log, detections), np.zeros(0)
+    guess, measured = ego_height_by_objects(log, detections), np.zeros(0)
     for run in unswept_runs(log):
         stretch = _Stretch(log, range(max(run.start - 1, 0), min(run.stop + 1, len(log.frames))), detections)
         surveyed, heights = stretch.measure(_ego_height(np.append(measured, stretch.mend_poses()), guess))
