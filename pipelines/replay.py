@@ -22,7 +22,7 @@ from ..storage.sources.base import StoredSensors
 from ..storage.sources.nuscenes import NuScenesSource
 
 READERS = 8
-KEPT_PICTURES, KEPT_SWEEPS = 96, 64
+KEPT_PICTURES, KEPT_SWEEPS = 48, 64
 
 
 class Replay:

@@ -1,0 +1,1 @@
+"""`splatlabel view`: a page on loopback that shows published logs, and takes corrections."""

@@ -1,0 +1,76 @@
+"""What all tabs of one viewer share: the logs, what is slow to read, and publishing."""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ...models.review.labels import Timeline
+from ...models.scene import Boxes
+from ...storage.errors import BadInput
+from ...storage.output import Output
+from ...storage.sources import open_source
+from ..evaluation.compare import compare
+from ..replay import Replay
+from ..review import Review
+from .scenery import Scenery
+
+KEPT_LOGS = 2
+SMALL_ARCHIVE = 50  # logs; the annotations of more take long to parse, and are read only on request
+
+
+@dataclass(frozen=True)
+class Options:
+    author: str
+    source: str | None = None  # where it is now
+    truth: str | None = None  # annotated nuScenes tables, if the source has none
+
+
+class Assets:
+    """Of one version of the model."""
+
+    def __init__(self, review: Review, options: Options) -> None:
+        self._output, self._base = review.output, review.base
+        self._version = review.base.version.model_copy(update={"origin": review.origin})
+        self._truth_address = options.truth or options.source or review.origin.address
+        self.may_have_truth = bool(options.truth) or review.origin.format == "nuscenes"
+        self.replay = Replay(self._version, review.origin, review.base.log, options.source)
+        self.scenery = Scenery(review.output, self._version)
+
+    def is_truth_cheap(self) -> bool:
+        return self.may_have_truth and len(open_source(self._truth_address).log_ids()) <= SMALL_ARCHIVE
+
+    @cached_property
+    def truth(self) -> Boxes:
+        """The annotators' boxes, on the labelled frames."""
+        (each,) = compare(self._output, [self._version], self._truth_address)
+        frame = self._base.timeline.frames_at(Timeline.of(each.log).times_ns)[each.truth.frame]
+        return replace(each.truth, frame=frame)[frame >= 0]
+
+
+class Library:
+    def __init__(self, output: Output, log_ids: Sequence[str], options: Options) -> None:
+        self.output, self.log_ids, self.options = output, log_ids, options
+        self._assets: dict[tuple[str, str], Assets] = {}
+        self._lock, self._publishing = threading.Lock(), ThreadPoolExecutor(1)
+
+    def first_published(self) -> str:
+        for log_id in self.log_ids:
+            if (manifest := self.output.manifest(log_id)) and manifest.current:
+                return log_id
+        raise BadInput(f"{self.output.store.address}: nothing is published here")
+
+    def assets(self, review: Review) -> Assets:
+        key = review.log_id, review.base.version.version_id
+        with self._lock:
+            self._assets[key] = self._assets.pop(key, None) or Assets(review, self.options)
+            self._assets = dict(list(self._assets.items())[-KEPT_LOGS:])
+            return self._assets[key]
+
+    def publish(self, review: Review) -> Future[str | None]:
+        """In the background. One that finds its corrections published by an earlier one writes nothing."""
+        return self._publishing.submit(review.publish)
+
+    def close(self) -> None:
+        self._publishing.shutdown()
