@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
+from ..models.drive import DriveLog
 from ..models.review.edits import Edit
 from ..models.review.labels import Labels
 from ..models.review.overlay import neighbours
 from ..models.review.queue import Doubt, doubts
+from ..models.scene import Boxes
 from ..storage.corrections import Correction, in_force
 from ..storage.errors import BadInput, Conflict
 from ..storage.ledger import Ledger
 from ..storage.output import Output
 from ..storage.records import now
+from ..storage.tables import frames_at, track_numbers
 from .stages.publish_corrections import Publisher
 
 APPEND_ATTEMPTS = 50
@@ -47,7 +50,7 @@ class Review:
         return self.base.version.naming.published(category) or category
 
     def queue(self) -> list[Doubt]:
-        return doubts(self.labels, self.base.range_m)
+        return doubts(self.base.labels, self.state, self.base.range_m)
 
     def history(self) -> dict[int, str]:
         """A line for each correction, by its number."""
@@ -106,3 +109,14 @@ class Review:
                     raise BadInput(f"{other.author} has just changed this track ({other.action}); nothing was stored")
             correction = correction.model_copy(update={"number": len(known) + 1})
         raise OSError(f"{self.output.store.address}: others kept correcting {self.log_id}; nothing was stored")
+
+
+def reviewed_truth(output: Output, log: DriveLog) -> Boxes:
+    """A reviewed log's boxes on the frames of `log`, in place of a source's annotations."""
+    review = Review(output, log.log_id)
+    if waiting := len(review.queue()):  # else a model would learn its own mistakes
+        raise BadInput(f"{log.log_id}: {waiting} tracks have not been reviewed; sign it off in `splatlabel view`")
+    labels = review.labels
+    frame = frames_at(log, review.base.timeline.times_ns)[labels.frame]
+    columns = {field.name: getattr(labels, field.name) for field in fields(Boxes)}
+    return Boxes(**columns | {"frame": frame, "track": track_numbers(labels.uuid.tolist())})[frame >= 0]

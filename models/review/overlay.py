@@ -65,6 +65,8 @@ def _following(rest: Labels, guides: Labels, heirs: Labels) -> Labels:
 class Corrected:
     labels: Labels  # the free boxes of the model come first, in their order
     is_free: Bool[ndarray, " model"]  # the model's boxes that no correction has touched
+    is_judged: Bool[ndarray, " model"]  # those that one has replaced or removed
+    is_kept: Bool[ndarray, " model"]  # those for which a corrected box of their class stands
     made_by: dict[str, int]  # each track's last correction, rejected ones too
     lost: dict[str, Labels]  # tracks that were corrected on another model's boxes, and that this model lacks
     unmatched: list[int]  # the corrections of those, and of frames that are no longer labelled
@@ -86,12 +88,18 @@ class Overlay:
         self._outside: list[int] = []
 
     def result(self) -> Corrected:
-        is_free, changed = self._with_followers(Labels.concatenate([self.model[:0], *self._tracks.values()]))
+        corrected, heir_of = Labels.concatenate([self.model[:0], *self._tracks.values()]), np.full(len(self.model), -1)
+        row_of = {key: row for row, key in enumerate(_keys(corrected))}
+        for key, rows in self._replaced.items():
+            heir_of[rows] = row_of.get(key, -1)
+        is_kept = np.append(corrected.category, "")[heir_of] == self.model.category
+        is_free, changed = self._with_followers(corrected, heir_of, set(row_of))
         # A model that is run again may give a corrected track's id to another object.
         names = [str(uuid.uuid5(uuid.NAMESPACE_OID, u)) if u in self._made_by else u for u in self._uuids.tolist()]
         free = replace(self.model, uuid=np.array(names, str)[self._track])[is_free]
         unmatched = sorted({*self._outside, *(self._made_by[name] for name in self._lost)})
-        return Corrected(Labels.concatenate([free, changed]), is_free, dict(self._made_by), dict(self._lost), unmatched)
+        labels = Labels.concatenate([free, changed])
+        return Corrected(labels, is_free, ~self._is_free, is_kept, dict(self._made_by), dict(self._lost), unmatched)
 
     def add(self, ruling: Ruling) -> None:
         self.numbers.append(ruling.number)
@@ -131,7 +139,7 @@ class Overlay:
         return list(hits.tolist())
 
     def _note(self, ruling: Ruling, found: set[str]) -> None:
-        seen, made = ruling.edit.before.tracks(), ruling.edit.after.tracks()
+        seen, made = ruling.edit.before.tracks(), Labels.certain(ruling.edit.after, ruling.edit.after.uuid).tracks()
         if ruling.edit.action != "split" or seen.keys() <= self._drawn:
             self._drawn |= made.keys() - seen.keys()
         for name, track in (seen | made).items():
@@ -143,13 +151,9 @@ class Overlay:
                 self._lost[name] = track
         self._tracks |= made
 
-    def _with_followers(self, corrected: Labels) -> tuple[Bool[ndarray, " model"], Labels]:
+    def _with_followers(self, corrected: Labels, heir_of: ndarray, taken: set[Key]) -> tuple[ndarray, Labels]:
         """The rest of a model's track, in frames that no reviewer saw, shares the fate of its nearest replaced box."""
         frames, parts, is_free = self.model.frame, [corrected], self._is_free.copy()
-        taken = {key: row for row, key in enumerate(_keys(corrected))}
-        heir_of = np.full(len(self.model), -1)
-        for key, rows in self._replaced.items():
-            heir_of[rows] = taken.get(key, -1)
         for track in np.intersect1d(self._track[~self._is_free], self._track[self._is_free]):
             hits, rest = (np.flatnonzero((self._track == track) & (self._is_free == free)) for free in (False, True))
             nearest = hits[np.abs(frames[rest, None] - frames[hits]).argmin(axis=1)]
@@ -162,5 +166,5 @@ class Overlay:
             is_free[rest[follows | is_same]] = False
             stays = follows & ~clashes
             parts.append(_following(self.model[rest[stays]], self.model[nearest[stays]], corrected[heirs[stays]]))
-            taken |= {key: -1 for key, is_new in zip(keys, stays, strict=True) if is_new}
+            taken |= {key for key, is_new in zip(keys, stays, strict=True) if is_new}
         return is_free, Labels.concatenate(parts)

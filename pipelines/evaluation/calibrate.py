@@ -15,8 +15,9 @@ from ...storage.records import CalibrationFile, Version
 from ...storage.sources import Source, reopen_source
 from ...storage.store import Store, split_address
 from ...storage.tables import frames_at
+from ..review import Review
 from .closeups import closeups
-from .compare import compare, judge, published_boxes, ranges_m
+from .compare import compare, judge, match, published_boxes, ranges_m
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,22 @@ def audit_from_truth(output: Output, versions: Sequence[Version], truth: str, co
         raw_score.append(each.version.calibration.raw(verdicts.score))
         right.append(verdicts.right)
     return Audit(_denoiser_of(versions), sum(map(len, sample)), np.concatenate(raw_score), np.concatenate(right))
+
+
+def audit_from_reviews(output: Output, versions: Sequence[Version]) -> Audit:
+    """Only frames whose every box has been reviewed: the queue's first tracks alone are no fair sample."""
+    frames, raw_score, right = 0, [np.zeros(0)], [np.zeros(0, bool)]
+    for version in (version for version in versions if version.corrections):
+        review = Review(output, version.log_id)
+        model, labels = (each[ranges_m(each) <= review.base.range_m] for each in (review.base.labels, review.labels))
+        whole = np.setdiff1d(model.frame, labels.frame[~labels.corrected])
+        model, frames = model[np.isin(model.frame, whole)], frames + len(whole)
+        raw_score.append(version.calibration.raw(model.score))
+        right.append(match(model, review.labels[review.labels.corrected]) >= 0)
+    if not frames:
+        raise BadInput(f"{output.store.address}: no frame has been reviewed in full; sign off a log in the viewer")
+    reviewed = [version for version in versions if version.corrections]
+    return Audit(_denoiser_of(reviewed), frames, np.concatenate(raw_score), np.concatenate(right))
 
 
 def save_calibration(audit: Audit, precision: float, address: str) -> CalibrationFile:

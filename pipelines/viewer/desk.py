@@ -12,6 +12,7 @@ from ...models.review.edits import Edit
 from ...models.review.labels import Labels
 from ...storage.corrections import in_force
 from ..review import Review
+from .marks import clarity
 
 PARTNERS = 8
 WALKING_MPS = 1.5  # weighs the time between two tracks against the distance
@@ -37,6 +38,7 @@ class Desk:
         self.frame, self.chosen, self.partner, self.draft = 0, "", "", Draft()
         self.marks: dict[int, ndarray] = {}  # the feet of a track that is being added, by frame
         self.recalled: Labels | None = None  # what a correction in the history replaced
+        self._passed: set[str] = set()  # tracks that the reviewer has left without a verdict
         self.reorder()
         self.choose(self.order[0] if self.order else "")
 
@@ -61,11 +63,10 @@ class Desk:
         """Its frame is the one in which it is seen best."""
         self.chosen, self.partner, self.draft, self.recalled = name, "", Draft(), None
         if name and go_there:
-            track = self.track
-            clarity = track.score * track.observed / (np.linalg.norm(track.centre_m, axis=1) + 10)
-            self.frame = int(track.frame[clarity.argmax()])
+            self.frame = int(self.track.frame[clarity(self.track).argmax()])
 
     def step(self, by: int) -> None:
+        self._passed.add(self.chosen)
         if self.order:
             self.choose(self.order[(self.order.index(self.chosen) + by if self.chosen else 0) % len(self.order)])
 
@@ -98,13 +99,12 @@ class Desk:
 
     def record(self, edit: Edit) -> None:
         """After a verdict the next open track comes up. After any other change the track stays, to be looked at."""
-        later = self.open[self.open.index(self.chosen) + 1 :] if self.chosen in self.open else []
         try:
             self.review.record(edit, self._author())
         finally:
             self.reorder()
         if edit.action in ("accept", "reject", "sign off"):
-            self.choose(next((name for name in [*later, *self.open] if name in self.open), ""))
+            self.choose(min(self.open, key=self._passed.__contains__, default=""))
         else:
             self.choose(self.chosen if len(edit.before) else str(edit.after.uuid[0]), go_there=False)
 

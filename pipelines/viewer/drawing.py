@@ -186,9 +186,10 @@ class Drawing:
             (track, colours.CHOSEN, True),
         ]
         parts = [Marks.of(each[each.frame == desk.frame], *look) for each, *look in layers if each is not None]  # type: ignore[arg-type]
-        return Marks.concatenate([Marks.of(boxes, self._colours(boxes)), *parts])
+        return Marks.concatenate([*parts, Marks.of(boxes, self._colours(boxes))])
 
     def _boxes(self, marks: Marks) -> None:
+        marks = marks[np.argsort(marks.is_bold, kind="stable")]
         self.space.show_boxes(self.scene_from_ego[self.desk.frame], marks)
         picture, fault = cameras(self.assets.replay, self.desk.frame, marks)
         advice = "If the source has moved, start the viewer with --source. The boxes can be reviewed without it."
@@ -232,5 +233,5 @@ class Drawing:
         if np.allclose(place_m, ego[:3, 3]):
             self.space.look(place_m + 10 * ego[:3, 0], ego[:3, 0], 45)
         else:
-            self.space.look(place_m, place_m - ego[:3, 3], 10 + 2 * (desk.track.size_m.max() if desk.chosen else 4))
+            self.space.look(place_m, place_m - ego[:3, 3], 13 + 2 * (desk.track.size_m.max() if desk.chosen else 4))
         self._followed = None

@@ -26,6 +26,11 @@ LEGEND = {
 _EDGES = np.array([*BOX_EDGES, (4, 7), (5, 6)])  # a cross marks the front
 
 
+def clarity(track: Boxes) -> Float[ndarray, " n"]:
+    """How well each box can be expected to show its object."""
+    return np.asarray(track.score * (0.1 + track.observed) / (np.linalg.norm(track.centre_m, axis=1) + 10))
+
+
 @dataclass(frozen=True)
 class Marks(Table):
     """Boxes in the ego frames of their own frames."""

@@ -16,12 +16,12 @@ KEYS = {
     "N": "next track",
     "P": "previous track",
     "J": "frame back",
-    "K": "frame on",
+    "K": "frame forward",
     "O": "overview",
     "U": "undo",
 }
 HELP = (
-    "Click a box to choose its track. Drag to orbit, right-drag to pan, and scroll to zoom. A cross marks a box's front.",
+    "Click a box to choose it; a cross marks its front. Drag to orbit, right-drag to pan, and scroll to zoom.",
     "Keys: " + ", ".join(f"{key} {purpose}" for key, purpose in KEYS.items()) + ".",
     "Every change applies to the whole track, accepts it, and is saved at once.",
 )
@@ -67,7 +67,7 @@ class Panels:
         with timeline.add_tab("Timeline"):
             self.frame = gui.add_slider("Frame", 0, 1, 1, 0)
             self.confidence = gui.add_slider("Confidence", 0.0, 1.0, 0.01, 0.25, hint="Hides boxes with a lower score")
-            self.transport = gui.add_button_group("", ["Back", "Play / pause", "On", "Overview"])
+            self.transport = gui.add_button_group("", ["Back", "Play / pause", "Forward", "Overview"])
             gui.add_html(_legend())
         timeline.float(x=12, y=-12, width=440)
 

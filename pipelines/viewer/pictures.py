@@ -16,7 +16,7 @@ from ...models.geometry import project, transform, turn
 from ...models.review.labels import Labels
 from ...storage.errors import BadInput, redacted
 from ..replay import READERS, Replay
-from .marks import BACKGROUND, CHOSEN, Marks
+from .marks import BACKGROUND, CHOSEN, Marks, clarity
 
 WIDTH_PX, GAP_PX = 1200, 4  # twice the panel's width, since a picture can be opened at its full size
 TILE_PX = (400, 300)
@@ -27,7 +27,7 @@ Picture = UInt8[ndarray, "height width 3"]
 
 def _caption(picture: PIL.Image.Image, text: str) -> PIL.Image.Image:
     line = " ".join(text.split())[:60]
-    Draw(picture).text((8, 5), line, "white", font_size=22, stroke_width=2, stroke_fill="black")
+    Draw(picture).text((8, 5), line, "white", font_size=28, stroke_width=3, stroke_fill="black")
     return picture
 
 
@@ -53,11 +53,11 @@ def projected_edges(frame: Frame, image: Image, edges_m: ndarray) -> tuple[ndarr
     return project(image.intrinsics, ends + share * way)[0], (depth > NEAREST_M).any(axis=(-1, -2))
 
 
-def _draw(picture: PIL.Image.Image, edges_px: ndarray, is_shown: ndarray, marks: Marks, bold_px: int = 4) -> None:
+def _draw(picture: PIL.Image.Image, edges_px: ndarray, is_shown: ndarray, marks: Marks) -> None:
     draw = Draw(picture)
     is_shown = is_shown & (edges_px.max(axis=2) >= 0).all(axis=2) & (edges_px.min(axis=2) < picture.size).all(axis=2)
     for box, edge in zip(*np.nonzero(is_shown), strict=True):
-        width = bold_px if marks.is_bold[box] else 2
+        width = 4 if marks.is_bold[box] else 2
         draw.line(edges_px[box, edge].ravel().tolist(), tuple(marks.colour[box].tolist()), width)
 
 
@@ -143,7 +143,8 @@ def closeups(replay: Replay, track: Labels, index: int) -> Picture | None:
     frames, marks = replay.log.frames, Marks.of(track, CHOSEN)
     swept = [row for row, frame in enumerate(track.frame) if frames[frame].sweeps]
     now = int(np.abs(track.frame - index).argmin())
-    rows = dict.fromkeys([now, *_spread(len(track), 3 if swept else 5)])
+    stretches = np.array_split(np.delete(np.arange(len(track)), now), 3 if swept else 5)
+    rows = [now, *(rows[clarity(track[rows]).argmax()] for rows in stretches if len(rows))]
     views = ((marks[[row]], _best_view(frames[track.frame[row]], marks[[row]])) for row in rows)
     makers: list[Callable[[], PIL.Image.Image]] = [partial(_photo, replay, box, *view) for box, view in views if view]
     if swept:

@@ -14,7 +14,7 @@ from .marks import BACKGROUND, Marks
 from .scenery import Stage
 
 MAX_POINTS = 200_000
-HEIGHTS_M, HEIGHT_COLOURS = (-0.5, 0.3, 1.5, 4.0), ((70, 90, 130), (90, 200, 255), (255, 240, 150), (255, 130, 110))
+HEIGHTS_M, HEIGHT_COLOURS = (0.1, 0.4, 2.0, 5.0), ((70, 76, 92), (235, 240, 250), (200, 205, 220), (110, 116, 135))
 CLICK_SLACK_M = 0.25
 EGO_ARROW_M = np.array([[3.2, 0, 0.1], [-0.8, 0.9, 0.1], [0.2, 0, 0.1], [-0.8, -0.9, 0.1]])
 
@@ -40,7 +40,7 @@ def hit(boxes: Boxes, origin_m: ndarray, direction: ndarray) -> int | None:
 class Space:
     def __init__(self, client: viser.ClientHandle) -> None:
         self.camera, self.scene = client.camera, client.scene
-        self.camera.far = 3000.0
+        self.camera.far, self.camera.fov = 3000.0, np.radians(55)
         self.scene.set_background_image(np.full((2, 2, 3), BACKGROUND, np.uint8), "png")
         self._ego = self.scene.add_frame("/ego", show_axes=False)
         self._splats = self.scene.add_frame("/splats", show_axes=False)
@@ -56,8 +56,8 @@ class Space:
         if not len(ends_m):
             self.scene.remove_by_name(name)
             return
-        if np.ndim(colours) == 2:
-            colours = np.repeat(colours[:, None], 2, axis=1).astype(np.uint8)
+        linear = 255 * (np.broadcast_to(colours, (len(ends_m), 3)) / 255) ** 2.2  # as viser takes those of lines
+        colours = np.repeat(linear[:, None], 2, axis=1).astype(np.uint8)
         self.scene.add_line_segments(name, ends_m, colours, thickness=thickness, thickness_units="screen")
 
     def show_boxes(self, scene_from_ego: ndarray, marks: Marks) -> None:
@@ -81,7 +81,7 @@ class Space:
         above_m = points_m[:, 2] - np.quantile(points_m[:, 2], 0.2)
         colours = np.stack([np.interp(above_m, HEIGHTS_M, each) for each in np.transpose(HEIGHT_COLOURS)], axis=1)
         self.scene.add_point_cloud(
-            "/ego/points", points_m, colours.astype(np.uint8), point_size=0.06, precision="float32"
+            "/ego/points", points_m, colours.astype(np.uint8), point_size=0.045, precision="float32"
         )
 
     def show_splats(self, stage: Stage | None, time_ns: int) -> None:

@@ -160,7 +160,7 @@ class Tab:
             "next track": lambda _: self._step(1),
             "previous track": lambda _: self._step(-1),
             "frame back": lambda _: self._go(self.desk.frame - 1),
-            "frame on": lambda _: self._go(self.desk.frame + 1),
+            "frame forward": lambda _: self._go(self.desk.frame + 1),
             "overview": lambda _: self._choose(""),
             "undo": lambda _: self._undo(None),
         }
@@ -169,7 +169,7 @@ class Tab:
             on(command.on_trigger, commands[name], name in verdicts)
         for name, button in (("accept", p.accept), ("reject", p.reject), ("flip", p.flip), ("undo", p.undo)):
             on(button.on_click, commands[name], name in verdicts)
-        buttons = {"Back": "frame back", "On": "frame on", "Overview": "overview"}
+        buttons = {"Back": "frame back", "Forward": "frame forward", "Overview": "overview"}
         on(p.transport.on_click, lambda text: commands[buttons[text]](None) if text in buttons else self._play())
         on(p.step.on_click, lambda text: self._step(1 if text == "Next" else -1))
         on(p.frame.on_update, self._go)
@@ -312,7 +312,7 @@ class Tab:
         edit, gui = edits.sign_off(self.desk.review.labels), self.client.gui
         review, dropped = self.desk.review, len(edit.before) - len(edit.after)
         with gui.add_modal("Sign off the log") as modal:
-            facts = f"You vouch for {len(edit.after)} accepted boxes of the open tracks, and reject {dropped} doubtful ones."
+            facts = f"You vouch for {len(edit.after)} accepted boxes, and reject {dropped} doubtful ones."
             gui.add_html(note(facts, "The log can then serve as truth for training. This can be undone."))
             confirm, cancel = gui.add_button("Sign off"), gui.add_button("Cancel", color="gray")
         seen = review.labels
