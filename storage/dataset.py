@@ -136,6 +136,9 @@ class DriveDataset(Dataset[Sample]):
         return lru_cache(OPEN_DOWNLOADS if downloads else OPEN_LOGS if origins else None)(read)
 
     def __getitem__(self, index: int) -> Sample:
+        return self.sample(index, int(self._epoch))
+
+    def sample(self, index: int, epoch: int) -> Sample:
         index = range(len(self))[index]
         if os.getpid() not in self._readers:
             self._readers[os.getpid()] = self._reader()
@@ -149,7 +152,7 @@ class DriveDataset(Dataset[Sample]):
 
             sample["depth"] = sparse_depth(sample["points"], sample["intrinsics"], sample["ego_from_camera"], log.size)
         if self.viewpoints:
-            sample |= self.viewpoints.draw(sample, log.labelled, self.out, int(self._epoch))
+            sample |= self.viewpoints.draw(sample, log.labelled, self.out, epoch)
         if not self.points:
             sample.pop("points", None)
         return sample
