@@ -30,6 +30,19 @@ os.environ.update(
 )
 
 
+# Two workers take files in this order. One compiles the kernels of labeling while the other compiles the renderer's and
+# goes on to files that need none, so that nothing is compiled twice. Then come the longest, so that both end together.
+FIRST = (
+    *("test_labeling", "test_render", "test_store", "test_settings", "test_geometry", "test_kitti"),
+    *("test_dagster", "test_reconstruct", "test_training", "test_deployment", "test_ray", "test_install"),
+    *("test_offline", "test_real_drive"),
+)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: (*FIRST, item.path.stem).index(item.path.stem))
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if not os.environ.get("SPLATLABEL_TEST_DATA"):

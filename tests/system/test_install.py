@@ -44,6 +44,8 @@ def test_a_wheel_from_a_git_url_runs_the_demo_beside_foreign_packages(tmp_path):
     venv.create(environment, symlinks=True)
     call(*pip, "--python", environment / "bin/python", "install", "--no-deps", "--no-index", wheel)
     (site,) = environment.glob("lib/*/site-packages")
+    for compiled in ROOT.glob("models/**/__pycache__/*.nb[ic]"):  # numba takes them if the source is the same
+        shutil.copy(compiled, site / "splatlabel" / compiled.relative_to(ROOT))
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert str(site) in call(environment / "bin/python", "-c", "import splatlabel.models as m; print(m.__file__)")
 
