@@ -178,6 +178,7 @@ def _calibrate(parser: ArgumentParser) -> None:
     step.add_argument("--draw", type=number(int, 1), metavar="N", help="write N random frames to audit")
     step.add_argument("--audit", type=address, metavar="DIR", help="fit to the verdicts in a drawn folder")
     step.add_argument("--truth", type=address, metavar="TABLES", help="fit to annotated nuScenes tables")
+    step.add_argument("--reviewed", action="store_true", help="fit to the frames that reviewers have corrected in full")
     parser.add_argument("--to", type=address, required=True, help="the folder to draw into, or the file to write")
     parser.add_argument("--precision", type=number(float, 0, 1), default=0.95, help="to aim at; default: %(default)s")
     parser.add_argument("--frames", type=number(int, 1), metavar="N", help="with --truth, use only N random frames")

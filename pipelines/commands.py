@@ -177,7 +177,13 @@ def evaluate(args: Namespace) -> int:
 def calibrate(args: Namespace) -> int:
     from ..storage.audit import SHEET
     from ..storage.output import Output
-    from .evaluation.calibrate import audit_from_sheet, audit_from_truth, draw_frames, save_calibration
+    from .evaluation.calibrate import (
+        audit_from_reviews,
+        audit_from_sheet,
+        audit_from_truth,
+        draw_frames,
+        save_calibration,
+    )
 
     output = Output(args.out)
     if args.draw:
@@ -190,6 +196,8 @@ def calibrate(args: Namespace) -> int:
         return 0
     if args.audit:
         audit = audit_from_sheet(open_store(args.audit))
+    elif args.reviewed:
+        audit = audit_from_reviews(output, output.current(args.log))
     else:
         audit = audit_from_truth(output, output.current(args.log), args.truth, args.frames, args.seed)
     file = save_calibration(audit, args.precision, args.to)

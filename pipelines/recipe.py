@@ -9,6 +9,7 @@ from ..models.calibration import Calibration
 from ..models.further import FurtherClass
 from ..models.scene import DETECTOR_VERSION, OPEN_DETECTOR_VERSION
 from ..models.taxonomy import TAXONOMY_VERSION
+from ..models.weights import weights_id
 from ..storage.digest import digest
 from ..storage.errors import BadInput, reading
 from ..storage.hub import PinnedModel, pin_model
@@ -114,8 +115,6 @@ def _pinned(name: str, download: bool, version: str, prompts: dict[str, tuple[st
 
 
 def resolve_models(settings: Settings, has_detections: bool, download: bool = True) -> Models:
-    from ..models.denoiser import weights_id  # imports torch, which an unusable request need not wait for
-
     weights = settings.denoiser.weights
     with reading(weights or "the shipped weights"):
         denoiser_id = weights_id(settings.denoiser.mode, Path(weights).expanduser() if weights else None)

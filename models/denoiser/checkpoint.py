@@ -1,6 +1,5 @@
 """A network and its architecture in one safetensors file."""
 
-import hashlib
 import json
 from dataclasses import asdict
 from pathlib import Path
@@ -13,21 +12,6 @@ from .config import Architecture
 from .network import Network
 
 FORMAT_VERSION = "1"
-SHIPPED = Path(__file__).parent / "weights"
-
-
-def weights_path(mode: str, weights: Path | None = None) -> Path:
-    return weights or SHIPPED / f"{mode}.safetensors"
-
-
-def weights_id(mode: str, weights: Path | None = None) -> str:
-    """Names the content of the weights that a mode runs with, the lifter's included."""
-    paths = [SHIPPED / "lifter.safetensors", *([] if mode == "off" else [weights_path(mode, weights)])]
-    digest = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return f"{mode}-{digest.hexdigest()[:12]}"
 
 
 def save_network(network: Network, path: Path) -> None:

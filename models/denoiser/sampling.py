@@ -16,9 +16,10 @@ from .. import taxonomy as tax
 from ..geometry import turn
 from ..propose.slots import Draft, Slots, Surface, groups
 from ..propose.upkeep import extend, merge
+from ..weights import weights_id, weights_path
 from .anchors import ground_anchors
 from .autoencoders import SHAPE_TOKENS
-from .checkpoint import load_network, weights_id, weights_path
+from .checkpoint import load_network
 from .consensus import Opinions, agree, with_second_opinion
 from .evidence import GIVEN, Evidence, gather_evidence
 from .flow import add_noise, sampling_levels

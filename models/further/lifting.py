@@ -91,7 +91,7 @@ def lift(scan: Scan, view: View, box_px: Float[ndarray, " 4"], score: float, kin
     along_m = np.sqrt(weight @ (ranges_m - range_m) ** 2 + (0.02 * range_m) ** 2 + (half_m / 2) ** 2)
     across_m = np.hypot(0.006 * range_m, half_m / 4)
     xy_m = view.eye_m[:2] + (range_m + half_m) * direction  # the box's lower edge is the object's nearest
-    hit_m = _hit(scan, view, box_px, kind, fit)[:, :2].astype(float)
+    hit_m = _hit(scan, view, box_px, kind, fit)[:, :2].astype(float) if scan.has_lidar else np.zeros((0, 2))
     if len(hit_m):
         range_m = np.median((hit_m - view.eye_m[:2]) @ direction)
         xy_m, along_m = (

@@ -9,9 +9,10 @@ import torch
 from rich.progress import track
 from safetensors.torch import save_file
 
-from ...models.denoiser.checkpoint import load_network, weights_path
+from ...models.denoiser.checkpoint import load_network
 from ...models.denoiser.config import PRESETS, Architecture
 from ...models.sim.teaching import lesson
+from ...models.weights import weights_path
 from ...storage.errors import BadInput, reading
 from ..plan import Plan, Request
 from ..settings import load_settings

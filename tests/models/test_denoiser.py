@@ -14,6 +14,7 @@ from splatlabel.models.denoiser.windows import Packer, cut_windows
 from splatlabel.models.propose import propose
 from splatlabel.models.sim import simulate
 from splatlabel.models.sim.teaching import third_party_boxes
+from splatlabel.models.weights import weights_path
 
 CPU = torch.device("cpu")
 
@@ -35,7 +36,7 @@ def evidence(draft):
 
 @pytest.fixture(scope="module")
 def network():
-    return checkpoint.load_network(checkpoint.weights_path("joint"), CPU)
+    return checkpoint.load_network(weights_path("joint"), CPU)
 
 
 @pytest.mark.parametrize("shift", range(4))
@@ -121,4 +122,4 @@ def test_wrong_weights_are_refused_by_name(tmp_path):
     with pytest.raises(ValueError, match=r"pickle\.pt holds no denoiser weights"):
         Denoiser("joint", CPU, tmp_path / "pickle.pt")
     with pytest.raises(ValueError, match="not trained for the denoiser mode 'boxes-only'"):
-        Denoiser("boxes-only", CPU, checkpoint.weights_path("joint"))
+        Denoiser("boxes-only", CPU, weights_path("joint"))
