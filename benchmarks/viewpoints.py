@@ -1,0 +1,209 @@
+"""Prints the figures of docs/detector.md: what our labels and novel views are worth to the reference detector.
+
+    python benchmarks/viewpoints.py --work DIR [--minutes M] [RUN]...
+
+It simulates and labels drives, trains all runs side by side on one device, and scores them on other drives through six
+rigs. DIR keeps the drives, about 50 MB each, and every run's state: repeat the command to go on. The device holds all
+drives. With --minutes, training begins while drives are still being made, and both are cut to fit the time; all runs
+still get the same drives and the same number of steps.
+"""
+
+import argparse
+import json
+import os
+import time
+from collections import deque
+from concurrent.futures import Future, ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import viewpoint_drives as drives
+from splatlabel.models.reference.batch import Batch
+from splatlabel.models.reference.config import Architecture
+from splatlabel.models.reference.network import Found, Network
+from splatlabel.models.reference.scoring import score
+from splatlabel.models.taxonomy import CLASSES
+from splatlabel.pipelines.stages.reconstruct import keep_freed_memory
+from splatlabel.pipelines.training.detector_command import image_size
+from splatlabel.pipelines.training.detector_run import pretrained_resnet
+from splatlabel.pipelines.training.detector_trainer import Recipe, Trainer
+
+
+class Run(NamedTuple):
+    labels: str = "ours"
+    novel_views: bool = False
+    memory: bool = False
+    distillation: bool = False
+    seeds: int = 1
+
+
+RUNS = {
+    "plain": Run(seeds=2),
+    "full": Run(novel_views=True, memory=True, distillation=True, seeds=2),
+    "true-labels": Run("true", seeds=2),
+    "views": Run(novel_views=True),
+    "views+memory": Run(novel_views=True, memory=True),
+    "views+distillation": Run(novel_views=True, distillation=True),
+}
+FIRST_DRIVES, DRIVES_SHARE = 8, 0.76  # with --minutes: training waits for so many, and none begins after this share
+REPORT_EVERY, SAVE_EVERY_S, TEST_BATCH, NEAR_M = 200, 300.0, 20, 30.0
+
+
+class Pool:
+    """The training frames on the device. It grows as drives are finished."""
+
+    def __init__(self, pending: list[Future], device: torch.device) -> None:
+        self.pending, self.device = deque(pending), device
+        self.frames: drives.Drive = {}
+        self.logs: list[range] = []
+
+    def fill(self, least: float = 0) -> None:
+        while self.pending and (len(self.logs) < least or self.pending[0].done()):
+            if path := self.pending.popleft().result():
+                for kind, frames in drives.load(path, self.device).items():
+                    self.frames.setdefault(kind, []).extend(frames)
+                self.logs.append(range(len(self.frames["ours"]))[-drives.TRAINING_FRAMES :])
+
+    def batch(self, run: Run, indices: list[int], step: int) -> Batch:
+        views = [run.labels, f"novel{step % drives.NOVEL_VIEWS}"][: 1 + run.novel_views]
+        return Batch.stack([self.frames[kind][index] for kind in views for index in indices])
+
+
+def train(trainers: dict[tuple[str, int], Trainer], pool: Pool, steps: int, until_s: float) -> None:
+    clips, started = {key: trainer.clips() for key, trainer in trainers.items()}, time.time()
+    step, saved = min(trainer.done for trainer in trainers.values()), started
+    for key, trainer in trainers.items():
+        for _ in range(trainer.done):
+            clips[key].step(pool.logs)
+    while (progress := max((step + 0.5) / steps, (time.time() - started) / max(until_s - started, 1))) < 1:
+        pool.fill()
+        step += 1
+        for key, trainer in ((key, trainer) for key, trainer in trainers.items() if trainer.done < step):
+            if trainer.stream:
+                trainer.stream.synchronize()  # or the host would run ahead of the clock
+            indices, draw = clips[key].step(pool.logs)
+            with torch.cuda.stream(trainer.stream):
+                trainer.step(pool.batch(RUNS[key[0]], indices, step), draw, progress)
+        if step % min(REPORT_EVERY, steps) == 0:
+            figures = (f"{name} {trainer.report()['loss']:.2f}" for (name, _), trainer in trainers.items())
+            print(f"step {step}, {time.time() - started:.0f} s, {len(pool.logs)} drives:", *figures, flush=True)
+        if time.time() - saved > SAVE_EVERY_S:
+            for trainer in trainers.values():
+                trainer.save()
+            saved = time.time()
+
+
+def scores(network: Network, tests: list[list[Batch]]) -> dict[str, Any]:
+    """Each drive begins with an empty memory."""
+    found, labels = [], []
+    for start in range(0, len(tests), TEST_BATCH):
+        memory = None
+        for frames in zip(*tests[start : start + TEST_BATCH], strict=True):
+            each, memory = network.detect(batch := Batch.stack(frames), memory)
+            found.append(each)
+            labels.append(batch._replace(images=batch.time_s))
+    everything, truth = (
+        Found(*map(torch.cat, zip(*found, strict=True))),
+        Batch(*map(torch.cat, zip(*labels, strict=True))),
+    )
+    near, width = (
+        truth._replace(covered_range_m=truth.covered_range_m.clamp(max=NEAR_M)),
+        network.architecture.image_size[0],
+    )
+    return score(everything, truth, CLASSES, width) | {"near": score(everything, near, CLASSES, width)}
+
+
+def label_scores(pool: Pool, width: int) -> dict[str, Any]:
+    """Our accepted labels of some training frames, judged as a detector would be."""
+    ours, true = (Batch.stack(pool.frames[kind][:: len(pool.logs) // 30 + 1]) for kind in ("ours", "true"))
+    travel = ours.future[..., :2] - ours.boxes[:, :, None, :2]
+    return score(
+        Found(ours.boxes, ours.category, ours.weight, ours.velocity, travel, ours.ego_future), true, CLASSES, width
+    )
+
+
+def figure(results: dict[str, Any], run: str, rigs: list[str], *path: str) -> np.ndarray:
+    """For each seed, the mean over the rigs."""
+    values = [[seed[rig] for rig in rigs] for seed in results["runs"][run]]
+    for key in path:
+        values = [[each.get(key, np.nan) for each in seed] for seed in values]
+    return np.mean(values, 1)
+
+
+def report(results: dict[str, Any]) -> None:
+    original, moved = ["original"], list(drives.VR_DRIVE)
+    columns = {"mAP": ["map"], "car AP": ["ap", "car"], "L2 (m)": ["plan_l2_m"], "collisions": ["collision_rate"]}
+    print(*(f"{name} {results[name]}" for name in ("steps", "drives", "test_drives")), sep=", ")
+    for title, path in (columns | {"forecast error (m)": ["forecast_error_m"]}).items():
+        print(
+            f"\n{title:20}", *(f"{name:>10}" for name in (*drives.RIGS, "five rigs")), "  by seed: original, five rigs"
+        )
+        for run in results["runs"]:
+            cells = [figure(results, run, rigs, *path) for rigs in (*([name] for name in drives.RIGS), moved)]
+            print(f"{run:20}", *(f"{cell.mean():10.4f}" for cell in cells), " ", cells[0].round(4), cells[-1].round(4))
+    if results["runs"].keys() >= {"plain", "full", "true-labels"}:
+        share = (
+            figure(results, "plain", original, "map").mean() / figure(results, "true-labels", original, "map").mean()
+        )
+        print(f"\nOur labels give {share:.1%} of the mAP that true labels give.")
+        for name in ("map", "plan_l2_m"):
+            plain, full = (
+                (figure(results, run, moved, name) - figure(results, run, original, name)).mean()
+                for run in ("plain", "full")
+            )
+            print(f"On five rigs {name} changes by {plain:+.4f} plain, and by {full:+.4f} in full: {full / plain:.0%}.")
+
+
+def _become_worker() -> None:
+    os.nice(5)
+    torch.set_num_threads(1)
+    keep_freed_memory()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("runs", nargs="*", metavar="RUN", help=f"of {', '.join(RUNS)}; by default all")
+    parser.add_argument("--work", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--drives", type=int, default=400)
+    parser.add_argument("--test-drives", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=8000)
+    parser.add_argument("--minutes", type=float, default=np.inf, help="from the start until training ends")
+    parser.add_argument("--image-size", type=image_size, default="512x224")
+    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--backbone", default="timm/resnet18.tv_in1k")
+    args, started = parser.parse_args(), time.time()
+    (folder := args.work / "drives-{}x{}".format(*args.image_size)).mkdir(parents=True, exist_ok=True)
+    # The workers are forked before this process touches a GPU.
+    workers = max(len(os.sched_getaffinity(0)) - 1, 1)
+    with ProcessPoolExecutor(workers, get_context("fork"), _become_worker) as makers:
+        last_s, place = started + 60 * args.minutes * DRIVES_SHARE, (args.image_size, folder)
+        pending = [makers.submit(drives.training_drive, number, *place, last_s) for number in range(args.drives)]
+        pending_tests = [makers.submit(drives.test_drive, number, *place) for number in range(args.test_drives)]
+        device, trainers = torch.device("cuda" if torch.cuda.is_available() else "cpu"), {}
+        backbone, resnet = pretrained_resnet(args.backbone)
+        for name, run in ((name, RUNS[name]) for name in args.runs or RUNS):
+            architecture = Architecture(CLASSES, args.image_size, backbone, memory=run.memory)
+            for seed in range(run.seeds):
+                recipe = Recipe(args.batch, novel_views=run.novel_views, distillation=run.distillation, seed=seed)
+                trainers[name, seed] = Trainer(architecture, recipe, resnet, args.work / f"{name}-{seed}", device)
+        pool = Pool(pending, device)
+        pool.fill(FIRST_DRIVES if np.isfinite(args.minutes) else np.inf)
+        train(trainers, pool, args.steps, started + 60 * args.minutes)
+        tests = [drives.load(each.result(), device) for each in pending_tests]
+    results: dict[str, Any] = {"steps": min(trainer.done for trainer in trainers.values()), "drives": len(pool.logs)}
+    results |= {"test_drives": len(tests), "labels": label_scores(pool, args.image_size[0]), "runs": {}}
+    for (name, _), trainer in trainers.items():
+        with torch.cuda.stream(trainer.stream):
+            by_rig = {rig: scores(trainer.network.eval(), [test[rig] for test in tests]) for rig in drives.RIGS}
+        results["runs"].setdefault(name, []).append(by_rig)
+        (args.work / "results.json").write_text(json.dumps(results))
+    report(results)
+    for trainer in trainers.values():
+        trainer.save()
+
+
+if __name__ == "__main__":
+    main()
