@@ -27,7 +27,7 @@ from torch import Tensor
 
 RIGS = {"original": RigChange()} | VR_DRIVE
 CAMERAS, FIELD_OF_VIEW_RAD, CAMERA_HEIGHT_M = 3, np.radians(68), 1.55
-TRAINING_FRAMES, TEST_FRAMES, NOVEL_VIEWS = 16, 5, 2
+TRAINING_FRAMES, TEST_FRAMES, NOVEL_VIEWS = 16, 5, 3
 FIRST_TRAINING_SEED, FIRST_TEST_SEED = 3_000_000, 4_000_000  # the shipped labeler has seen neither
 _VEHICLE_SEED = 3  # which has a 32-beam LiDAR
 _FILTER = FilterSettings()
@@ -97,7 +97,9 @@ def training_drive(number: int, size: tuple[int, int], folder: Path, until_s: fl
         sample = ours[index]
         frames["ours"].append(frame := frame_of(sample, CAMERAS))
         frames["true"].append(frame_of(sample | true[index], CAMERAS))
-        surround = Surround(sample["images"], sample["intrinsics"], sample["ego_from_camera"], sample["points"])
+        surround = Surround(
+            sample["images"], sample["intrinsics"], sample["ego_from_camera"], sample["points"], boxes=sample["boxes"]
+        )
         for view in range(NOVEL_VIEWS):
             poses = torch.from_numpy(RigRange().draw(rng).apply(sample["ego_from_camera"].numpy())).float()
             images, unseen, _ = surround.draw(poses)
