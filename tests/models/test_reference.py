@@ -52,12 +52,18 @@ def test_a_changed_frame_keeps_its_boxes_on_their_pixels(batch):
     spots = (-(centres - pixel(batch)[:, None, None]).square().sum(-1) / 8).exp()
     batch = batch._replace(images=(40 + 100 * spots)[:, None, None].expand_as(batch.images))
     for _ in range(10):
-        changed = augment(batch, torch.tensor([False, True]), 2 * torch.rand(2, DICE, generator=generator) - 1)
+        dice = 2 * torch.rand(2, DICE, generator=generator) - 1
+        dice[:, 10] = 1  # no veil
+        changed = augment(batch, torch.tensor([False, True]), dice)
         light = changed.images[:, front, 0] - changed.images[:, front, 0, :1, :1]
         middle = (light[..., None] * centres).sum((1, 2)) / light.sum((1, 2))[:, None]
         assert (middle - pixel(changed)).abs().max() < 0.1
         assert changed.boxes[:, 0, [1, 6]].tolist() == [[2, 1], [-2, -1]]
         assert torch.allclose(changed.ego_from_camera.det(), torch.tensor(1.0), atol=1e-4)
+    dice[:, 10:] = torch.tensor([-1, 1])
+    veiled = augment(batch, torch.tensor([False, True]), dice)
+    assert veiled.seen[:, :, :4].all() and not veiled.seen[:, :, -2:].any()
+    assert veiled.images[..., -2 * STRIDE :, :].std((3, 4)).max() < 1e-3
 
 
 def test_the_status_comes_from_the_past_alone(samples):
