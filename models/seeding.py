@@ -1,4 +1,4 @@
-"""Gaussians from coloured LiDAR, sorted into ground, background and objects."""
+"""Gaussians from coloured points of the LiDAR or the video, sorted into ground, background and objects."""
 
 from collections import defaultdict
 
@@ -15,6 +15,8 @@ from .propose import Draft
 from .propose.scans import ABOVE_GROUND_M, Scan, frame_points, thin
 from .propose.slots import Slots, Surface
 from .scene import Gaussians, Splats
+from .video import unswept_runs
+from .video_points import facing_sides, video_points
 
 _SCENE_VOXEL_M, _OBJECT_VOXEL_M = 0.15, 0.05
 _OBJECT_SCORE = 0.3  # a track that never scores this much leaves its points to the background
@@ -22,6 +24,7 @@ _MARGIN_M = 0.12
 _NEIGHBOURS = 8
 _DEPTH_CELLS = 100  # across an image, for telling what hides what
 _UNSEEN_GREY = 0.5
+_UNMATCHED_STEP_S = 0.9
 
 # Rows of x, y, z, red, green, blue, and the distance of the camera that gave the colour: infinite if none did.
 Coloured = Float[ndarray, "n 7"]
@@ -93,9 +96,21 @@ def _gather(draft: Draft, index: int, present: Slots, places: ndarray, offsets_s
     owner = containment(places, present.centre_m, size, present.yaw_rad).owner
     for row, track in enumerate(present.track):
         judged = draft.surfaces[track].judged.get(index) if track in draft.surfaces else None
-        if judged is not None and len(mine := np.flatnonzero(owner == row)):
+        if judged is not None and len(judged) and len(mine := np.flatnonzero(owner == row)):
             owner[mine[judged[KDTree(judged[:, :3]).query(places[mine])[1], 3] < 0.3]] = -1
     return owner
+
+
+def _stand_ins(draft: Draft) -> set[int]:
+    """The frames whose points come from the video: those that were matched, or else one every so often."""
+    chosen: set[int] = set()
+    for run in unswept_runs(draft.log):
+        last_s = -np.inf
+        for index in run:
+            if len(draft.scans[index].landmarks) or draft.scans[index].time_s - last_s > _UNMATCHED_STEP_S:
+                chosen.add(index)
+                last_s = draft.scans[index].time_s
+    return chosen
 
 
 def seed_splats(draft: Draft) -> Splats:
@@ -104,13 +119,24 @@ def seed_splats(draft: Draft) -> Splats:
     ground: list[Coloured] = []
     background: list[Coloured] = []
     objects: dict[int, list[Coloured]] = defaultdict(list)
+    stand_ins = _stand_ins(draft)
+    from_video = video_points(draft.scans, sorted(stand_ins))
     for index, (frame, scan) in enumerate(zip(draft.log.frames, draft.scans, strict=True)):
         places, offsets_s = frame_points(draft.log, frame, scan.scene_from_world)
+        if index in stand_ins:
+            places = next(from_video)
+            offsets_s = np.zeros(len(places))
         present = slots[(slots.frame == index) & (slots.score > _OBJECT_SCORE / 3)]
         low = places[:, 2] - scan.ground.at(places) < ABOVE_GROUND_M * 0.7
         owner = np.where(low, -1, _gather(draft, index, present, places, offsets_s))
+        if index in stand_ins:
+            sides, rows = facing_sides(scan, present, draft.surfaces)
+            places, owner = np.vstack([places, sides]), np.append(owner, rows)
+            low, offsets_s = np.pad(low, (0, len(rows))), np.zeros(len(places))
         velocity = np.pad(present.velocity_mps, ((0, 1), (0, 1)))[owner]
         coloured = _colour(draft.log, scan, places - velocity * offsets_s[:, None], velocity)
+        if index in stand_ins:  # only a camera vouches for these points
+            coloured, owner, low = (each[np.isfinite(coloured[:, 6])] for each in (coloured, owner, low))
         for row in np.unique(owner[owner >= 0]):
             own = coloured[owner == row]
             own[:, :3] = turn(own[:, :3] - present.centre_m[row], -present.yaw_rad[row])

@@ -39,6 +39,8 @@ class View:
     delay_s: float  # after the frame's time
     detections: Detections | None  # None where no detector looked
     looks: Float[ndarray, "d 9"] | None = None  # each detection's colours, in frames without LiDAR
+    # By parallax: the range of each detection, its deviation, and the chance that it holds.
+    fixes: Float[ndarray, "d 3"] | None = None
 
     @property
     def eye_m(self) -> Float[ndarray, " 3"]:

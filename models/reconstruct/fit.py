@@ -1,7 +1,7 @@
 """Fits one piece to its photos, a step at a time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -65,13 +65,19 @@ class Fit(nn.Module):
             self.restorer = Restorer() if recipe.restore is True else None
             self.deformation = NTDNet(*SIZES[recipe.ntdnet]) if recipe.ntdnet != "off" and recipe.restore else None
         self.to(self.device)
+        unswept = [index for index, photo in enumerate(photos) if not len(photo.depths.pixel)]
+        cloud = seeder.static_cloud(sweeps) if unswept or recipe.novel_depth or recipe.restore else np.zeros((0, 3))
+        self.photos = list(photos)
+        for index in unswept:
+            self.photos[index] = replace(
+                photos[index], depths=static_depths(photos[index].view, cloud, self.motion, self.device)
+            )
         rows = seeder.rows(sweeps, {name: camera.body for name, camera in self.by_name.items()}, recipe.gaussians)
         self.first_count = len(rows)
         self.optimiser = Optimiser(Field(chunked(torch.from_numpy(rows).to(self.device))[0]))
         self.novel: list[tuple[Photo, View, Depths]] = []
         self.restored: list[Tensor] = []
         if recipe.novel_depth or recipe.restore:
-            cloud = seeder.static_cloud(sweeps)
             for photo, view in shifted_views(photos, self.route, cloud, len(photos)):
                 depths = static_depths(view, cloud if recipe.novel_depth else cloud[:0], self.motion, self.device)
                 self.novel.append((photo, view, depths))

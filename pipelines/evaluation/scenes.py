@@ -199,11 +199,10 @@ def evaluate_scenes(out: str, log_ids: Sequence[str], test: SceneTest, to: Store
         raise BadInput(f"{test.lanes}: is for one log; name it with --log")
     networks, logs = None, {}
     for version in fitted:
-        renderer, source = Renderer(out, version.log_id), reopen_source(version.origin, version.settings, test.source)
+        renderer = Renderer(out, version.log_id)
         networks = networks or Networks(test, renderer.device)
         with scratch_folder() as scratch:
-            log = without_lost(source.pending(version.origin.log_id).read(scratch), version.files, 1.0, None)
-            (each := LogTest(renderer, test, networks)).run(log)
+            (each := LogTest(renderer, test, networks)).run(_log_to_compare(version, test.source, scratch))
         if not each.seen:
             raise BadInput(f"{version.log_id}: the source's log of that name has no image within the scene's time")
         logs[version.log_id] = each.figures()
