@@ -210,12 +210,14 @@ def _train(parser: ArgumentParser) -> None:
     ):
         models.add_parser(name, help=purpose, description=purpose, module=module)
     lifter = models.add_parser("lifter", help="the small network that places 2D boxes in 3D, on simulation")
-    _add_training(lifter, drives=110, steps=10000)
+    _add_training(lifter, drives=240, steps=10000)
     lifter.set_defaults(model="lifter")
     parser = models.add_parser("denoiser", help="on simulation or on your annotated logs; goes on if it was cut off")
     parser.set_defaults(model="denoiser")
     _add_training(parser, drives=460, steps=8000)
     parser.add_argument("--source", type=address, help="annotated logs in the nuScenes layout, in place of simulation")
+    purpose = "with --source: take the truth from the logs signed off in this output"
+    parser.add_argument("--reviewed", type=address, metavar="OUT", help=purpose)
     add_logs(parser)
     add_config(parser)
     add_evidence(parser)
