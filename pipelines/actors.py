@@ -90,11 +90,15 @@ class Member:
     is_leaving: bool = False
 
 
+def _nodes() -> list[dict[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
 class Pool:
     def __init__(self, compute: ComputeSettings, logs: int, gives_way: bool = True) -> None:
         """On a cluster, a pool that gives way hands each actor's resources back now and then, to whoever waits."""
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        self.shape = pool_shape(compute, nodes, logs)
+        self.shape = pool_shape(compute, _nodes(), logs)
+        self.node_wait_minutes, self.fitted_at = compute.node_wait_minutes, time.monotonic()
         self.start_by = None if compute.ray_address else time.monotonic() + START_TIMEOUT_S
         self.lease_s = compute.give_way_minutes * 60 if gives_way and compute.ray_address else float("inf")
         self.queue: deque[Ticket] = deque()
@@ -119,12 +123,24 @@ class Pool:
                 if self.members:
                     ready, _ = ray.wait(list(self.members), timeout=1 if is_full else 0)
                     if not ready and is_full and self.queue:  # no actor has started yet
-                        yield Progress(self.queue[0].task.log_id, WAITING)
+                        yield Progress(self.queue[0].task.log_id, WAITING, note=self._why_none())
                     for call in ready:
                         yield from self._hear(call)
         finally:
             for member in self.members.values():
                 ray.kill(member.actor)
+
+    def _why_none(self) -> str:
+        """Empty if the cluster is only busy. One without a fitting node is given time to grow."""
+        cpus, gpus = self.shape.cpus, self.shape.gpus
+        if any(node.get("CPU", 0) >= cpus and node.get("GPU", 0) >= gpus for node in _nodes()):
+            self.fitted_at = time.monotonic()
+            return ""
+        cause, minutes = f"no node of the Ray cluster has {cpus} CPUs and {gpus:g} GPUs", self.node_wait_minutes
+        if time.monotonic() - self.fitted_at > minutes * 60:
+            advice = "start a worker node, or lower compute.cpus_per_worker or gpus_per_worker"
+            raise OSError(f"{cause}, and none came in {minutes:g} minutes; {advice}")
+        return f"{cause}; the run fails unless one joins within {minutes:g} minutes"
 
     def _staff(self, is_planned: bool) -> None:
         if self.start_by and time.monotonic() > self.start_by:
@@ -148,7 +164,7 @@ class Pool:
             del self.members[call]
             yield from self._bury(member, error)
             return
-        self.start_by, self.stillborn = None, 0
+        self.start_by, self.stillborn, self.fitted_at = None, 0, time.monotonic()
         member.ready_at = member.ready_at or time.monotonic()
         for event in events:
             if isinstance(event, Outcome):

@@ -34,7 +34,8 @@ def _distinct(value: Any) -> Any:
     return value
 
 
-Name, Standard = Annotated[str, AfterValidator(_name)], Annotated[str, AfterValidator(_standard)]
+Name = Annotated[str, AfterValidator(_name)]
+Standard = Annotated[str, AfterValidator(_standard)]
 OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 

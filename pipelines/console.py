@@ -93,6 +93,7 @@ def follow(events: Iterable[Event], logs: int) -> list[Outcome]:
     """Show a run as it goes. Outcomes are printed to standard output, and progress to standard error."""
     console, outcomes, reported = _console(stderr=True), [], time.monotonic()
     tasks: dict[str, tuple[str, TaskID]] = {}
+    note = ""
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     is_shared = console.is_terminal and _console().is_terminal
     with Bars(
@@ -113,8 +114,9 @@ def follow(events: Iterable[Event], logs: int) -> list[Outcome]:
             if event.log_id not in tasks:
                 tasks[event.log_id] = event.stage, bars.add_task(f"{event.log_id}: {event.stage}", total=event.total)
             bars.update(tasks[event.log_id][1], completed=event.done)
-            if not console.is_terminal and time.monotonic() - reported > QUIET_REPORT_EVERY_S:
-                reported = time.monotonic()
+            is_due = not console.is_terminal and time.monotonic() - reported > QUIET_REPORT_EVERY_S
+            if is_due or event.note not in ("", note):
+                reported, note = time.monotonic(), event.note
                 console.out(event)
     return outcomes
 

@@ -120,6 +120,9 @@ class ComputeSettings(Section):
         default=None, ge=1, description="By default 4 on a cluster, and an even share locally"
     )
     gpus_per_worker: float | None = Field(default=None, ge=0, le=1, description="By default 1 if Ray has GPUs, else 0")
+    node_wait_minutes: float = Field(
+        default=30.0, gt=0, description="A run fails if its cluster has no node that fits a worker for this long"
+    )
     give_way_minutes: float = Field(
         default=15.0, gt=0, description="On a cluster, a worker queues anew after this long, unless its run is nightly"
     )

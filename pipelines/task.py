@@ -23,9 +23,14 @@ class Progress:
     stage: str
     done: int = 0
     total: int | None = None
+    note: str = ""  # what the operator should hear of at once
 
     def __str__(self) -> str:
-        return f"{self.log_id}: {self.stage}" + f" {self.done}/{self.total}" * bool(self.total)
+        return (
+            f"{self.log_id}: {self.stage}"
+            + f" {self.done}/{self.total}" * bool(self.total)
+            + f": {self.note}" * bool(self.note)
+        )
 
 
 @dataclass(frozen=True)

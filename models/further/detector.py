@@ -34,7 +34,7 @@ class OpenDetector:
         from transformers import AutoModelForZeroShotObjectDetection, AutoProcessor
 
         self.device = device
-        self.processor: Any = AutoProcessor.from_pretrained(model)  # type: ignore[no-untyped-call]
+        self.processor: Any = AutoProcessor.from_pretrained(model)
         self.network = (
             AutoModelForZeroShotObjectDetection.from_pretrained(model, use_safetensors=True).eval().to(device)
         )

@@ -56,7 +56,7 @@ def _hit(scan: Scan, view: View, box_px: ndarray, kind: FurtherClass, fit: ndarr
     own_fit = np.interp(depth_m, _DEPTHS_M, fit, -np.inf, -np.inf)
     rows = np.flatnonzero((pixels >= box_px[:2]).all(1) & (pixels <= box_px[2:]).all(1) & (own_fit > fit.max() - 4.5))
     if not len(rows):
-        return points[:0]
+        return np.asarray(points[:0])
     rows = rows[np.argsort(depth_m[rows])]
     thickness_m = max(kind.size_m[:2]) + 2 * _LIDAR_STD_M
     ends = np.searchsorted(depth_m[rows], depth_m[rows] + thickness_m)
@@ -79,7 +79,7 @@ def _axis(scan: Scan, hit_m: ndarray, kind: FurtherClass) -> Float[ndarray, " 2"
     if len(hit_m) > 3 and np.ptp(hit_m, axis=0).max() > 1.5 * min(length_m, width_m):
         doubled = ((hit_m - hit_m.mean(0)) @ [1, 1j]) ** 2
         along = doubled.sum() / np.abs(doubled).sum()
-    return np.array([along.real, along.imag]) * (1 if length_m >= width_m else -1)
+    return np.array([along.real, along.imag] if length_m >= width_m else [-along.real, -along.imag])
 
 
 def lift(scan: Scan, view: View, box_px: Float[ndarray, " 4"], score: float, kind: FurtherClass) -> Sighting:

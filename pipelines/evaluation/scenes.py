@@ -27,11 +27,9 @@ from ...storage.hub import model_folder
 from ...storage.lanes import read_lanes
 from ...storage.output import Output, file_name
 from ...storage.records import FORMAT_VERSION
-from ...storage.sources import reopen_source
 from ...storage.store import Store
 from ..rendering import Renderer
 from ..scratch import scratch_folder
-from ..stages.ingest import without_lost
 from .perception import InceptionFeatures, Lpips
 
 DEPTH_RANGE_M = 60.0

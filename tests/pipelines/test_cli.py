@@ -22,6 +22,14 @@ def test_help_imports_nothing_heavy():
     assert not {"torch", "ray", "dagster", "numba"} & set(modules)
 
 
+def test_a_rerun_with_nothing_to_do_imports_nothing_heavy(archive, own_output):
+    code = "import sys; from splatlabel.pipelines.cli import main; main(); print(*sys.modules)"
+    options = "--out", own_output, "--detections", archive.detections, "--denoiser", "off"
+    text = subprocess.check_output([sys.executable, "-c", code, "label", archive.root, *options], text=True)
+    assert "2 unchanged" in text
+    assert not {"torch", "ray", "dagster", "numba"} & set(text.split())
+
+
 def test_a_failed_log_gives_status_1_and_the_rest_are_published(call, own_archive, tmp_path):
     for path in own_archive.files("sim-1", "CAM_FRONT"):
         path.unlink()

@@ -10,6 +10,7 @@ import pytest
 import ray
 from splatlabel.pipelines.actors import Pool, PoolShape, pool_shape
 from splatlabel.pipelines.cluster import ray_session
+from splatlabel.pipelines.console import follow
 from splatlabel.pipelines.plan import Plan, Request
 from splatlabel.pipelines.run import run
 from splatlabel.pipelines.settings import ComputeSettings, load_settings
@@ -99,6 +100,18 @@ def test_a_log_that_always_exhausts_memory_fails_alone(cluster, nap, eventually)
     assert "its worker died 3 times" in outcomes["killed"].detail
     assert "out of memory" in outcomes["refused"].detail
     eventually(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 30)
+
+
+def test_a_cluster_without_a_fitting_node_is_reported_and_given_up(cluster, nap, capsys):
+    compute = ComputeSettings(ray_address=cluster, cpus_per_worker=999, node_wait_minutes=0.001)
+    pool, cause = Pool(compute, 1), "no node of the Ray cluster has 999 CPUs"
+    pool.fitted_at += 3600  # however long the first look takes
+    events = pool.run(iter([nap("a")]))
+    follow([next(event for event in events if event.note)] * 2, 1)
+    assert capsys.readouterr().err.count(cause) == 1
+    pool.fitted_at -= 3600
+    with pytest.raises(OSError, match=f"{cause}.*start a worker node"):
+        list(events)
 
 
 def test_a_backfill_gives_way_to_a_nightly_run_on_a_full_cluster(cluster, nap, eventually):

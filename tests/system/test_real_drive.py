@@ -1,6 +1,8 @@
 import shutil
 
-from splatlabel.pipelines.evaluation.compare import compare, judge
+import numpy as np
+import pytest
+from splatlabel.pipelines.evaluation.compare import compare, judge, ranges_m
 from splatlabel.pipelines.evaluation.scenes import SceneTest, evaluate_scenes
 from splatlabel.pipelines.reconstruction import reconstruct
 from splatlabel.pipelines.settings import load_settings
@@ -10,15 +12,29 @@ from splatlabel.storage.store import open_store
 FRAMES = 3
 
 
-def test_the_start_of_a_real_drive_is_labelled_and_fitted(real_data, default_detector, label, tmp_path):
+@pytest.fixture(scope="module")
+def start(real_data, default_detector, label, tmp_path_factory):
+    """Labels the first frames of KITTI's drive, and returns the outcome and the verdicts. The 2D boxes are shared."""
+
     def later_frames(_, names):
         return [name for name in names if name[:10].isdigit() and int(name[:10]) >= FRAMES]
 
-    source = shutil.copytree(real_data / "kitti", tmp_path / "kitti", ignore=later_frames)
-    (outcome,) = label(source, tmp_path / "out", settings={"denoiser": {}}).values()
-    assert (outcome.status, outcome.trace, outcome.counts.frames) == ("published", "", FRAMES)
-    output = Output(tmp_path / "out")
-    verdicts, truth = judge(*compare(output, output.current(), str(real_data / "kitti-truth")))
+    def start(out, without=""):
+        source = shutil.copytree(real_data / "kitti", out.with_name("kitti"), ignore=later_frames)
+        for folder in source.glob(f"*/*/{without}") if without else ():
+            shutil.rmtree(folder)
+        (outcome,) = label(source, out, settings={"denoiser": {}}, cache=cache).values()
+        assert (outcome.status, outcome.trace, outcome.counts.frames) == ("published", "", FRAMES)
+        (comparison,) = compare(Output(out), Output(out).current(), str(real_data / "kitti-truth"))
+        return outcome, comparison
+
+    cache = str(tmp_path_factory.mktemp("cache"))
+    return start
+
+
+def test_the_start_of_a_real_drive_is_labelled_and_fitted(start, tmp_path):
+    (outcome, comparison), output = start(tmp_path / "out"), Output(tmp_path / "out")
+    verdicts, truth = judge(comparison)
     cars = (truth.category[truth.frame < FRAMES] == "car").sum()
     assert verdicts.right[verdicts.category == "car"].sum() >= 0.5 * cars > 0
 
@@ -28,3 +44,15 @@ def test_the_start_of_a_real_drive_is_labelled_and_fitted(real_data, default_det
     assert (fitted.status, fitted.trace) == ("published", "")
     report = evaluate_scenes(output.store.address, [], SceneTest(None, 0, 0, None, ""), open_store(tmp_path / "scores"))
     assert report["logs"][outcome.log_id]["fitted"]["PSNR"] > 19
+
+
+def test_it_is_labelled_without_its_sweeps_too(start, tmp_path):
+    """Three frames give little parallax, so cars need only be near, and no wrong box may be accepted."""
+    outcome, comparison = start(tmp_path / "out", without="velodyne_points/data")
+    labels, (verdicts, truth) = comparison.labels, judge(comparison)
+    assert (outcome.lidar_share, set(labels.num_points)) == (0, {-1})
+    cars, found = truth[truth.frame < FRAMES], labels[labels.category == "car"]
+    apart_m = np.linalg.norm(cars.centre_m[:, None] - found.centre_m, axis=2)
+    is_near = (apart_m < 0.1 * ranges_m(cars)[:, None]) & (cars.frame[:, None] == found.frame)
+    assert is_near.any(axis=1).mean() >= 0.5
+    assert verdicts.right[verdicts.accepted].all()
