@@ -15,13 +15,8 @@ from ..storage.store import split_address
 from ..storage.typed_files import read_yaml
 from .class_settings import ClassSettings, FurtherSettings
 
-FILE_SETTINGS = (
-    ("source", "vehicle"),
-    ("filter", "calibration"),
-    ("denoiser", "weights"),
-    ("detector", "model"),
-    ("detector", "open_model"),
-)
+FILE_SETTINGS = (("source", "vehicle"), ("filter", "calibration"), ("denoiser", "weights"))
+FILE_OR_HUB_SETTINGS = (("detector", "model"), ("detector", "open_model"), ("reconstruct", "depth_model"))
 
 
 class Section(BaseModel):
@@ -107,6 +102,11 @@ class ReconstructSettings(Section):
     )
     ntdnet: Literal["off", "small", "paper"] = Field(
         default="off", description="With a restorer, a network that changes the Gaussians off the path"
+    )
+    depth_model: str | None = Field(
+        default=None,
+        min_length=1,
+        description="Fills in depth where there is no LiDAR: a hub id or folder, or the weights of `train gaussians`",
     )
 
 
@@ -195,11 +195,11 @@ def _read(file: str | Path) -> dict[str, Any]:
     """Relative paths in a file start from its folder."""
     store, key = split_address(file)
     content = read_yaml(store, key, file)
-    for section, name in FILE_SETTINGS:
+    for section, name in FILE_SETTINGS + FILE_OR_HUB_SETTINGS:
         value = content[section].get(name) if isinstance(content.get(section), dict) else None
         if isinstance(value, str) and "://" not in value and not value.startswith(("/", "~")):
             beside = f"{store.address}/{value}"
-            content[section][name] = beside if section != "detector" or Path(beside).is_dir() else value
+            content[section][name] = beside if (section, name) in FILE_SETTINGS or Path(beside).exists() else value
     return content
 
 
