@@ -26,10 +26,10 @@ from splatlabel.storage.dataset import DriveDataset, LabelledLog
 from torch import Tensor
 
 RIGS = {"original": RigChange()} | VR_DRIVE
-CAMERAS, FIELD_OF_VIEW_RAD, CAMERA_HEIGHT_M = 3, np.radians(68), 1.55
+CAMERAS, FIELD_OF_VIEW_RAD = 3, np.radians(68)
 TRAINING_FRAMES, TEST_FRAMES, NOVEL_VIEWS = 16, 5, 3
 FIRST_TRAINING_SEED, FIRST_TEST_SEED = 3_000_000, 4_000_000  # the shipped labeler has seen neither
-_VEHICLE_SEED = 3  # which has a 32-beam LiDAR
+_VEHICLE_SEED = 3  # its cameras are 1.83 m above the road, under a 32-beam LiDAR
 _FILTER = FilterSettings()
 
 Drive = dict[str, list[Batch]]  # its frames, by the kind of their labels or view
@@ -40,13 +40,10 @@ def vehicle(size: tuple[int, int], change: RigChange = RIGS["original"]) -> Rig:
     (width, height), rig = size, random_rig(np.random.default_rng(_VEHICLE_SEED), CAMERAS, size[0])
     focal, cameras = width / 2 / np.tan(FIELD_OF_VIEW_RAD / 2), []
     intrinsics = np.array([[focal, 0, width / 2], [0, focal, height / 2], [0, 0, 1]])
-    lift_m = CAMERA_HEIGHT_M - rig.cameras[0].ego_from_camera[2, 3]
     for camera in rig.cameras:
-        true, claimed = change.apply(RigChange(up_m=lift_m).apply([camera.ego_from_camera, camera.calibrated]))
+        true, claimed = change.apply(np.stack([camera.ego_from_camera, camera.calibrated]))
         cameras.append(replace(camera, ego_from_camera=true, calibrated=claimed, intrinsics=intrinsics, height=height))
-    return Rig(
-        tuple(cameras), replace(rig.lidar, ego_from_lidar=RigChange(up_m=lift_m).apply(rig.lidar.ego_from_lidar)), 0.0
-    )
+    return replace(rig, cameras=tuple(cameras))
 
 
 @cache
