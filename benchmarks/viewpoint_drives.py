@@ -78,7 +78,7 @@ def load(path: Path, device: torch.device) -> Drive:
     return {kind: Batch(**{**whole, **fields}).unstack() for kind, fields in kinds.items()}
 
 
-def training_drive(number: int, size: tuple[int, int], folder: Path, until_s: float = np.inf) -> Path | None:
+def training_drive(number: int, size: tuple[int, int], folder: Path, until_s: float) -> Path | None:
     """With the labels that `splatlabel label` would publish, with the true ones, and through random rigs."""
     if (path := folder / f"training-{number}.safetensors").exists():
         return path
@@ -106,13 +106,16 @@ def training_drive(number: int, size: tuple[int, int], folder: Path, until_s: fl
     return path
 
 
-def test_drive(number: int, size: tuple[int, int], folder: Path) -> Path:
+def test_drive(number: int, size: tuple[int, int], folder: Path, until_s: float) -> Path | None:
     """True images through each rig, of frames that have a past and a whole future."""
-    if not (path := folder / f"test-{number}.safetensors").exists():
-        seed, length, frames = FIRST_TEST_SEED + number, PAST + TEST_FRAMES + STEPS, {}
-        truth = simulate(seed, length, rig=vehicle(size)).truth
-        for name, change in RIGS.items():
-            samples = _samples(simulate(seed, length, rig=vehicle(size, change)), truth, points=False)
-            frames[name] = [frame_of(samples[PAST + index], CAMERAS) for index in range(TEST_FRAMES)]
-        _save(frames, path)
+    if (path := folder / f"test-{number}.safetensors").exists():
+        return path
+    if time.time() > until_s:
+        return None
+    seed, length, frames = FIRST_TEST_SEED + number, PAST + TEST_FRAMES + STEPS, {}
+    truth = simulate(seed, length, rig=vehicle(size)).truth
+    for name, change in RIGS.items():
+        samples = _samples(simulate(seed, length, rig=vehicle(size, change)), truth, points=False)
+        frames[name] = [frame_of(samples[PAST + index], CAMERAS) for index in range(TEST_FRAMES)]
+    _save(frames, path)
     return path

@@ -3,7 +3,7 @@
     python benchmarks/viewpoints.py --work DIR [--minutes M] [RUN]...
 
 It simulates and labels drives, trains all runs side by side on one device, and scores them on other drives through six
-rigs. DIR keeps the drives, about 50 MB each, and every run's state: repeat the command to go on. The device holds all
+rigs. DIR keeps the drives, about 95 MB each, and every run's state: repeat the command to go on. The device holds all
 drives. With --minutes, training begins while drives are still being made, and both are cut to fit the time; all runs
 still get the same drives and the same number of steps.
 """
@@ -24,6 +24,7 @@ import viewpoint_drives as drives
 from splatlabel.models.reference.batch import Batch
 from splatlabel.models.reference.config import Architecture
 from splatlabel.models.reference.network import Found, Network
+from splatlabel.models.reference.optics import picked
 from splatlabel.models.reference.scoring import score
 from splatlabel.models.taxonomy import CLASSES
 from splatlabel.pipelines.stages.reconstruct import keep_freed_memory
@@ -48,8 +49,8 @@ RUNS = {
     "views+memory": Run(novel_views=True, memory=True),
     "views+distillation": Run(novel_views=True, distillation=True),
 }
-FIRST_DRIVES, DRIVES_SHARE = 8, 0.76  # with --minutes: training waits for so many, and none begins after this share
-REPORT_EVERY, SAVE_EVERY_S, TEST_BATCH, NEAR_M = 200, 300.0, 20, 30.0
+FIRST_DRIVES, DRIVES_SHARE = 8, 0.74  # with --minutes: training waits for so many, and none begins after this share
+REPORT_EVERY, SAVE_EVERY_S, TEST_BATCH, NEAR_M = 200, 300.0, 50, 30.0
 
 
 class Pool:
@@ -120,9 +121,9 @@ def label_scores(pool: Pool, width: int) -> dict[str, Any]:
     """Our accepted labels of some training frames, judged as a detector would be."""
     ours, true = (Batch.stack(pool.frames[kind][:: len(pool.logs) // 30 + 1]) for kind in ("ours", "true"))
     travel = ours.future[..., :2] - ours.boxes[:, :, None, :2]
-    return score(
-        Found(ours.boxes, ours.category, ours.weight, ours.velocity, travel, ours.ego_future), true, CLASSES, width
-    )
+    order = ours.weight.argsort(descending=True)
+    found = (picked(field, order) for field in (ours.boxes, ours.category, ours.weight, ours.velocity, travel))
+    return score(Found._make([*found, ours.ego_future]), true, CLASSES, width)
 
 
 def figure(results: dict[str, Any], run: str, rigs: list[str], *path: str) -> np.ndarray:
@@ -171,7 +172,7 @@ def main() -> None:
     parser.add_argument("--test-drives", type=int, default=100)
     parser.add_argument("--steps", type=int, default=8000)
     parser.add_argument("--minutes", type=float, default=np.inf, help="from the start until training ends")
-    parser.add_argument("--image-size", type=image_size, default="512x224")
+    parser.add_argument("--image-size", type=image_size, default="640x256")
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--backbone", default="timm/resnet18.tv_in1k")
     args, started = parser.parse_args(), time.time()
@@ -179,9 +180,10 @@ def main() -> None:
     # The workers are forked before this process touches a GPU.
     workers = max(len(os.sched_getaffinity(0)) - 1, 1)
     with ProcessPoolExecutor(workers, get_context("fork"), _become_worker) as makers:
-        last_s, place = started + 60 * args.minutes * DRIVES_SHARE, (args.image_size, folder)
+        end_s, last_s = started + 60 * args.minutes, started + 60 * args.minutes * DRIVES_SHARE
+        place = args.image_size, folder
         pending = [makers.submit(drives.training_drive, number, *place, last_s) for number in range(args.drives)]
-        pending_tests = [makers.submit(drives.test_drive, number, *place) for number in range(args.test_drives)]
+        pending_tests = [makers.submit(drives.test_drive, number, *place, end_s) for number in range(args.test_drives)]
         device, trainers = torch.device("cuda" if torch.cuda.is_available() else "cpu"), {}
         backbone, resnet = pretrained_resnet(args.backbone)
         for name, run in ((name, RUNS[name]) for name in args.runs or RUNS):
@@ -191,8 +193,9 @@ def main() -> None:
                 trainers[name, seed] = Trainer(architecture, recipe, resnet, args.work / f"{name}-{seed}", device)
         pool = Pool(pending, device)
         pool.fill(FIRST_DRIVES if np.isfinite(args.minutes) else np.inf)
-        train(trainers, pool, args.steps, started + 60 * args.minutes)
-        tests = [drives.load(each.result(), device) for each in pending_tests]
+        train(trainers, pool, args.steps, end_s)
+        tests = [drives.load(path, device) for each in pending_tests if (path := each.result())]
+    torch.backends.cudnn.benchmark = False  # for so few batches, the search would take longer than it saves
     results: dict[str, Any] = {"steps": min(trainer.done for trainer in trainers.values()), "drives": len(pool.logs)}
     results |= {"test_drives": len(tests), "labels": label_scores(pool, args.image_size[0]), "runs": {}}
     for (name, _), trainer in trainers.items():

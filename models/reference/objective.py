@@ -127,7 +127,7 @@ def _instance_losses(outputs: Outputs, batch: Batch, trust: Float[Tensor, "b n"]
     of_class = _one_hot(picked(batch.category, meant), batch.covered_classes.shape[1])
     rivals = (meant[:, :, None] == meant[:, None]) & near[:, None]
     share = weight / rivals.sum(2).clamp(min=1)
-    limits_m = 2.0 ** torch.arange(-1, 3, device=meant.device)  # those of nuScenes' AP
+    limits_m = torch.arange(-1.0, 3.0, device=meant.device).exp2()  # those of nuScenes' AP
     classes, shapes = [], []
     for _, boxes, logits in outputs.stages[1:]:
         offset = turned(boxes[..., :2] - target[..., :2], -bearing(target))
