@@ -23,7 +23,7 @@ _NEIGHBOURS, _SPREAD_CELLS = 6, 5.0  # landmarks that give a cell its depth, and
 _WITNESS_FRAMES = (-8, -5, -3, -2, -1, 1, 2, 3, 5, 8)
 _GROUND_DEPTHS_M = np.geomspace(1.5, 70.0, 28)
 _MOST_GROUND_STD_M = 0.6
-_CLEARANCE_M = 1.6  # around the driven path
+_CLEARANCE_M = 1.4  # around the driven path
 _SHELL_POINTS = 400
 _SHELL_SHARE = 0.9  # of a box, which has some room around its object
 
@@ -112,7 +112,8 @@ def _vote(places: ndarray, matrix: ndarray, depth_m: ndarray, nearest_m: ndarray
 def video_points(scans: Sequence[Scan], frames: Sequence[int]) -> Iterator[Float[ndarray, "n 3"]]:
     """For each of these frames in turn, its points."""
     eyes = np.array([scan.eye_m for scan in scans])
-    path = KDTree(np.linspace(eyes, np.vstack([eyes[1:], eyes[-1:]]), 6).reshape(-1, 3))
+    driven = np.linspace(eyes, np.vstack([eyes[1:], eyes[-1:]]), 6).reshape(-1, 3)
+    path = KDTree(driven[:, :2])
 
     @lru_cache(2 * max(_WITNESS_FRAMES) + 2)
     def maps(at: int) -> list[_Map]:
@@ -125,8 +126,14 @@ def video_points(scans: Sequence[Scan], frames: Sequence[int]) -> Iterator[Float
         votes = np.zeros((len(standing), 2), np.int64)
         for each in witnesses:
             _vote(standing, *each[:3], votes)
-        clear = path.query(standing, distance_upper_bound=_CLEARANCE_M)[0] >= _CLEARANCE_M
-        standing = standing[clear & (votes[:, 0] >= 2 * votes[:, 1] + bool(witnesses))]
+        standing = standing[votes[:, 0] >= 2 * votes[:, 1] + bool(witnesses)]
+        reach_m, (aside_m, nearest) = np.linalg.norm(standing - eyes[frames[at]], axis=1), path.query(standing[:, :2])
+        above_m = standing[:, 2] - driven[nearest, 2]
+        clear = (aside_m > _CLEARANCE_M) | (above_m > _CLEARANCE_M)
+        # What the drive passes closely is left to the frames that see it from near.
+        near_enough = reach_m < 8 + 3 * np.hypot(aside_m, above_m)
+        company_m = KDTree(standing).query(standing, [_NEIGHBOURS])[0][:, 0]
+        standing = standing[clear & near_enough & (company_m < 0.1 + 3 * _CELL_RAD * reach_m)]
         yield np.vstack([standing, *(each.ground for each in maps(at))])
 
 

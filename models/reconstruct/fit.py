@@ -24,6 +24,7 @@ from .seeds import Seeder, Sweeps
 from .stereo import find_ego
 
 _DEPTH_WEIGHT = 0.1
+_TRUSTED_M, _MOST_DEPTHS = 45.0, 8000  # of a photo without LiDAR
 _RATES = {"shared": 3e-3, "own": 3e-2, "shading": 3e-3, "motion": 4e-2, "deformation": 2e-3}
 # As shares of all steps: when Gaussians are split, when the restorer gets its renders, and when it mends novel views.
 _GROWTH = np.linspace(0.08, 0.65, 10)
@@ -69,9 +70,11 @@ class Fit(nn.Module):
         cloud = seeder.static_cloud(sweeps) if unswept or recipe.novel_depth or recipe.restore else np.zeros((0, 3))
         self.photos = list(photos)
         for index in unswept:
-            self.photos[index] = replace(
-                photos[index], depths=static_depths(photos[index].view, cloud, self.motion, self.device)
-            )
+            depths = static_depths(photos[index].view, cloud, self.motion, self.device)
+            # Far ground may show through a wall that gave no points.
+            kept = torch.nonzero(depths.depth_m < _TRUSTED_M)[:, 0]
+            kept = kept[:: len(kept) // _MOST_DEPTHS + 1]
+            self.photos[index] = replace(photos[index], depths=Depths(depths.pixel[kept], depths.depth_m[kept]))
         rows = seeder.rows(sweeps, {name: camera.body for name, camera in self.by_name.items()}, recipe.gaussians)
         self.first_count = len(rows)
         self.optimiser = Optimiser(Field(chunked(torch.from_numpy(rows).to(self.device))[0]))

@@ -33,7 +33,7 @@ from .field import (
 )
 from .motion import is_still
 from .photos import Photo
-from .stereo import neighbours, rays_of, sweep
+from .stereo import likely_surfaces, neighbours, rays_of, sweep
 
 Rows = Float[ndarray, "n 16"]
 Sweeps = Sequence[tuple[ndarray, ndarray]]  # range images, each with its eye
@@ -173,7 +173,8 @@ class Seeder:
                     drawn.alpha > 0.9, torch.arange(view.height, device=device)[:, None], view.height - 1
                 )
                 below = (1 / drawn.depth_m).gather(0, rank.flip(0).cummin(0).values.flip(0))
-                disparity = sweep(photo, neighbours(own, index), view, below)[hole].cpu().numpy()[:, None]
+                hints = (below,) if len(photo.depths.pixel) else likely_surfaces(photo, view, drawn)
+                disparity = sweep(photo, neighbours(own, index), view, *hints)[hole].cpu().numpy()[:, None]
                 rays = rays_of(view, device)[hole].cpu().numpy()
                 rgb = F.interpolate(photo.colour[None], hole.shape, mode="area")[0][:, hole].T.cpu().numpy()
                 near = disparity[:, 0] > 2 / SKY_M

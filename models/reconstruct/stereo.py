@@ -9,12 +9,14 @@ from scipy.ndimage import binary_opening, median_filter
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..render import Rendering
 from .assets import View
 from .photos import Photo
 
 _BASELINE_M = 1.5
 _LEAST_PAIRS, _LEAST_OUTLINE = 4, 0.04
 _PLANES, _NEAREST_M = 48, 4.0
+_USUAL_DEPTH_M, _LOW_RISE, _SKY_BLUE = 40.0, 0.2, 0.7
 _MOST_COST = 0.12  # of a pixel that another view sees differently, or not at all
 
 
@@ -87,9 +89,16 @@ def find_ego(photos: Sequence[Photo], heights_m: Sequence[float]) -> Float[Tenso
 
 
 def sweep(
-    photo: Photo, others: Sequence[Photo], view: View, guess: Float[Tensor, "height width"]
+    photo: Photo,
+    others: Sequence[Photo],
+    view: View,
+    guess: Float[Tensor, "height width"],
+    solid: Bool[Tensor, "height width"] | None = None,
 ) -> Float[Tensor, "height width"]:
-    """The disparity at which the others agree best with each pixel. Ties go to infinity, then to `guess`."""
+    """The disparity at which the others agree best with each pixel.
+
+    Ties go to infinity, then to `guess`; in pixels that are likely to be `solid`, to `guess` first.
+    """
     planes = torch.linspace(0, 1, _PLANES, device=guess.device) ** 1.5 / _NEAREST_M
     disparity = torch.cat([planes[:, None, None].expand(-1, *guess.shape), guess[None]])
     own, costs = F.interpolate(photo.colour[None], guess.shape, mode="area"), []
@@ -102,4 +111,21 @@ def sweep(
     cost[0] = each[:, 0].amin(0)  # a building may hide the sky from one of the others
     cost[1:-1] += 0.015
     cost[-1] += 0.004
+    if solid is not None:
+        cost[0] = torch.where(solid, each[:, 0].mean(0) + 0.012, cost[0])
     return disparity.gather(0, cost.argmin(0, keepdim=True))[0]
+
+
+def likely_surfaces(
+    photo: Photo, view: View, drawn: Rendering
+) -> tuple[Float[Tensor, "height width"], Bool[Tensor, "height width"]]:
+    """Without LiDAR a hole may be a blank wall: the disparity of what stands around it, and whether it is no sky."""
+    rays = rays_of(view, drawn.alpha.device)
+    rise = rays[..., 2] / rays[..., :2].norm(dim=2)
+    stands = (drawn.alpha > 0.8) & (rise > -0.02)
+    sums, guess = torch.stack([stands / drawn.depth_m, stands.float()])[None], 1 / _USUAL_DEPTH_M
+    for width in (63, 21, 7):  # the narrowest window that holds enough has the last word
+        total, weight = F.avg_pool2d(F.avg_pool2d(sums, (1, width), 1, (0, width // 2)), (width, 1), 1, (width // 2, 0))[0]
+        guess = (total + 0.03 * guess) / (weight + 0.03)
+    bright = F.interpolate(photo.colour[None], rise.shape, mode="area")[0, 2] > _SKY_BLUE
+    return torch.as_tensor(guess), ~bright & ((rise < _LOW_RISE) | (stands.cummax(0).values))
