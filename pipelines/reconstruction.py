@@ -2,13 +2,15 @@
 
 from collections.abc import Generator, Iterator, Sequence
 
+from ..models.checks.drift import lidar_share_of
+from ..storage.depth_models import pin_depth_model
 from ..storage.digest import digest
 from ..storage.errors import BadInput
 from ..storage.output import Output
 from ..storage.sources import Source, reopen_source
 from .run import execute
 from .settings import Settings
-from .stages.reconstruct import Reconstruction, load_restorer
+from .stages.reconstruct import Reconstruction, fit_record, load_restorer
 from .task import Event, Outcome, Task, failure
 
 
@@ -19,17 +21,20 @@ def reconstruct(
     output, wanted = Output(out), settings.reconstruct
     if not load_restorer(wanted.restorer) and wanted.ntdnet != "off":
         raise BadInput("reconstruct.ntdnet: learns from restored views, so set reconstruct.restorer too")
+    depth_model = pin_depth_model(wanted.depth_model) if wanted.depth_model else None
     sources: dict[str, Source] = {}
 
     def step(log_id: str) -> Task | Outcome:
         (version,) = output.current([log_id])
-        if version.fit == wanted.model_dump():
+        # Where every frame has LiDAR, a depth model has nothing to add.
+        model = depth_model if lidar_share_of(version.profile) < 1 else None
+        if version.fit == fit_record(wanted, model):
             return Outcome(log_id, "unchanged", "", version.version_id)
         key = digest(version.origin.address, version.settings)
         if key not in sources:
             sources[key] = reopen_source(version.origin, version.settings, moved_to)
         pending = sources[key].pending(version.origin.log_id)
-        return Reconstruction(log_id, output.store.address, version, pending, wanted, run_id)
+        return Reconstruction(log_id, output.store.address, version, pending, wanted, run_id, model)
 
     def steps() -> Iterator[Task | Outcome]:
         for log_id in log_ids:

@@ -1,7 +1,7 @@
 """Fits one piece to its photos, a step at a time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -22,9 +22,9 @@ from .photos import Depths, Photo
 from .restorer import Picture, Restore, Restorer
 from .seeds import Seeder, Sweeps
 from .stereo import find_ego
+from .unswept import DepthModel, with_depths
 
 _DEPTH_WEIGHT = 0.1
-_TRUSTED_M, _MOST_DEPTHS = 45.0, 8000  # of a photo without LiDAR
 _RATES = {"shared": 3e-3, "own": 3e-2, "shading": 3e-3, "motion": 4e-2, "deformation": 2e-3}
 # As shares of all steps: when Gaussians are split, when the restorer gets its renders, and when it mends novel views.
 _GROWTH = np.linspace(0.08, 0.65, 10)
@@ -40,6 +40,7 @@ class Recipe:
     novel_depth: bool = False
     restore: Restore | bool = False  # True for a restorer that is trained on this piece
     ntdnet: str = "off"
+    depth_model: DepthModel | None = None  # for the photos without LiDAR
 
 
 class Drawn(NamedTuple):
@@ -66,15 +67,11 @@ class Fit(nn.Module):
             self.restorer = Restorer() if recipe.restore is True else None
             self.deformation = NTDNet(*SIZES[recipe.ntdnet]) if recipe.ntdnet != "off" and recipe.restore else None
         self.to(self.device)
-        unswept = [index for index, photo in enumerate(photos) if not len(photo.depths.pixel)]
-        cloud = seeder.static_cloud(sweeps) if unswept or recipe.novel_depth or recipe.restore else np.zeros((0, 3))
-        self.photos = list(photos)
-        for index in unswept:
-            depths = static_depths(photos[index].view, cloud, self.motion, self.device)
-            # Far ground may show through a wall that gave no points.
-            kept = torch.nonzero(depths.depth_m < _TRUSTED_M)[:, 0]
-            kept = kept[:: len(kept) // _MOST_DEPTHS + 1]
-            self.photos[index] = replace(photos[index], depths=Depths(depths.pixel[kept], depths.depth_m[kept]))
+        needs_cloud = recipe.novel_depth or recipe.restore or not all(photo.swept for photo in photos)
+        cloud = seeder.static_cloud(sweeps) if needs_cloud else np.zeros((0, 3))
+        self.photos = seeder.photos = [
+            photo if photo.swept else with_depths(photo, cloud, self.motion, recipe.depth_model) for photo in photos
+        ]
         rows = seeder.rows(sweeps, {name: camera.body for name, camera in self.by_name.items()}, recipe.gaussians)
         self.first_count = len(rows)
         self.optimiser = Optimiser(Field(chunked(torch.from_numpy(rows).to(self.device))[0]))

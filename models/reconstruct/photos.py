@@ -16,6 +16,7 @@ from ..drive import DriveLog, Frame, Image
 from ..geometry import Pose, transform
 from ..propose import sight
 from ..propose.scans import frame_points
+from ..video import unswept_runs
 from .assets import Route, View
 
 _NEAREST_M = 1.0
@@ -30,11 +31,22 @@ class Depths:
 
 
 @dataclass(frozen=True)
+class Dense:
+    """What a depth model made of a photo, on a coarse grid."""
+
+    disparity: Float[Tensor, "rows columns"]
+    # If it predicts Gaussians: their scales in cells, their rotations in the scene, and their opacities.
+    shapes: Float[Tensor, "8 rows columns"] | None
+
+
+@dataclass(frozen=True)
 class Photo:
     view: View
     ego_from_camera: Pose
     pixels: UInt8[Tensor, "3 height width"]
     depths: Depths
+    swept: bool = True  # a LiDAR worked at the time
+    dense: Dense | None = None
 
     @property
     def colour(self) -> Float[Tensor, "3 height width"]:
@@ -81,15 +93,20 @@ def sweeps_of(log: DriveLog, route: Route) -> Iterator[tuple[ndarray, ndarray]]:
             yield sight.range_image(points_of(log, frame, route), eye), eye
 
 
+def reduced_pixels(log: DriveLog, image: Image, view: View) -> UInt8[Tensor, "3 height width"]:
+    small = PIL.Image.fromarray(log.sensors.pixels(image)).resize(
+        (view.width, view.height), PIL.Image.Resampling.BICUBIC
+    )
+    return torch.from_numpy(np.array(small)).permute(2, 0, 1).contiguous()
+
+
 def take_photos(
     log: DriveLog, route: Route, megapixels: float, device: torch.device, unhidden: bool = True
 ) -> Iterator[Photo]:
-    for frame in log.frames:
+    unswept = {index for run in unswept_runs(log) for index in run}
+    for index, frame in enumerate(log.frames):
         points = points_of(log, frame, route) if frame.images else np.zeros((0, 3))
         for image in frame.images:
             view = view_of(image, route, megapixels)
-            small = PIL.Image.fromarray(log.sensors.pixels(image)).resize(
-                (view.width, view.height), PIL.Image.Resampling.BICUBIC
-            )
-            pixels = torch.from_numpy(np.array(small)).permute(2, 0, 1).contiguous().to(device)
-            yield Photo(view, image.ego_from_sensor, pixels, depths_in(view, points, device, unhidden))
+            pixels, depths = reduced_pixels(log, image, view).to(device), depths_in(view, points, device, unhidden)
+            yield Photo(view, image.ego_from_sensor, pixels, depths, index not in unswept)

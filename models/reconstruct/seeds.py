@@ -8,6 +8,7 @@ from jaxtyping import Float
 from numpy import ndarray
 from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
+from scipy.special import logit
 from torch.nn import functional as F
 
 from ..geometry import transform
@@ -34,12 +35,13 @@ from .field import (
 from .motion import is_still
 from .photos import Photo
 from .stereo import likely_surfaces, neighbours, rays_of, sweep
+from .unswept import CELL_PX
 
 Rows = Float[ndarray, "n 16"]
 Sweeps = Sequence[tuple[ndarray, ndarray]]  # range images, each with its eye
 SIGHT_M = 120.0  # Gaussians further than this from a piece's cameras are left to its sky
 SKY_M = 1000.0
-_GROUND_PX, _SPACING_PX, _SKY_PX, _HOLE_PX = 14.0, 4.0, 9.0, 4
+_GROUND_PX, _SPACING_PX, _SKY_PX = 14.0, 4.0, 9.0
 _FIRST_SHARE = 0.8  # of the budget
 _GROUND_THICKNESS_M = 0.01
 _UNDER_EGO_M = 7.0  # this near to a camera there is ground, even if no LiDAR saw it
@@ -162,7 +164,7 @@ class Seeder:
         for own in (own for _, own in sorted(of_camera.items())):
             for index in range(0, len(own), len(own) // 16 + 1):
                 photo, view = own[index], own[index].view
-                view = view.resized(-(-view.width // _HOLE_PX), -(-view.height // _HOLE_PX))
+                view = view.resized(-(-view.width // CELL_PX), -(-view.height // CELL_PX))
                 pose = rows.new_tensor(np.linalg.inv(view.scene_from_camera))
                 drawn = render(cloud_of(rows), Camera(pose, view.intrinsics, view.width, view.height))
                 hole, body = drawn.alpha < 0.6, bodies[view.camera]
@@ -173,13 +175,17 @@ class Seeder:
                     drawn.alpha > 0.9, torch.arange(view.height, device=device)[:, None], view.height - 1
                 )
                 below = (1 / drawn.depth_m).gather(0, rank.flip(0).cummin(0).values.flip(0))
-                hints = (below,) if len(photo.depths.pixel) else likely_surfaces(photo, view, drawn)
-                disparity = sweep(photo, neighbours(own, index), view, *hints)[hole].cpu().numpy()[:, None]
+                guess, solid = (below, None) if photo.swept else likely_surfaces(photo, view, drawn)
+                disparity = sweep(photo, neighbours(own, index), view, guess, solid)[hole].cpu().numpy()[:, None]
                 rays = rays_of(view, device)[hole].cpu().numpy()
                 rgb = F.interpolate(photo.colour[None], hole.shape, mode="area")[0][:, hole].T.cpu().numpy()
                 near = disparity[:, 0] > 2 / SKY_M
                 mean = view.scene_from_camera[:3, 3] + rays[near] / disparity[near]
                 found = _blobs(mean, 0.65 / view.intrinsics[0, 0] / disparity[near], rgb[near], BACKGROUND, 0.5)
+                if photo.dense and photo.dense.shapes is not None:
+                    shapes = photo.dense.shapes[:, hole].T.cpu().numpy()[near]
+                    found[:, SCALE] += np.log(shapes[:, :3] / 0.55)
+                    found[:, ROTATION], found[:, OPACITY] = shapes[:, 3:7], logit(0.7 * shapes[:, 7])
                 rows = torch.cat([rows, rows.new_tensor(found)])
                 far.append(np.hstack([rays / np.linalg.norm(rays, axis=1, keepdims=True), rgb])[~near])
         seen = np.concatenate(far)

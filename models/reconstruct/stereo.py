@@ -16,7 +16,7 @@ from .photos import Photo
 _BASELINE_M = 1.5
 _LEAST_PAIRS, _LEAST_OUTLINE = 4, 0.04
 _PLANES, _NEAREST_M = 48, 4.0
-_USUAL_DEPTH_M, _LOW_RISE, _SKY_BLUE = 40.0, 0.2, 0.7
+_USUAL_DEPTH_M, _SKY_FROM_M, _LOW_RISE, _SKY_BLUE = 40.0, 100.0, 0.2, 0.7
 _MOST_COST = 0.12  # of a pixel that another view sees differently, or not at all
 
 
@@ -120,12 +120,16 @@ def likely_surfaces(
     photo: Photo, view: View, drawn: Rendering
 ) -> tuple[Float[Tensor, "height width"], Bool[Tensor, "height width"]]:
     """Without LiDAR a hole may be a blank wall: the disparity of what stands around it, and whether it is no sky."""
+    if photo.dense:
+        return photo.dense.disparity, photo.dense.disparity > 1 / _SKY_FROM_M
     rays = rays_of(view, drawn.alpha.device)
     rise = rays[..., 2] / rays[..., :2].norm(dim=2)
     stands = (drawn.alpha > 0.8) & (rise > -0.02)
     sums, guess = torch.stack([stands / drawn.depth_m, stands.float()])[None], 1 / _USUAL_DEPTH_M
     for width in (63, 21, 7):  # the narrowest window that holds enough has the last word
-        total, weight = F.avg_pool2d(F.avg_pool2d(sums, (1, width), 1, (0, width // 2)), (width, 1), 1, (width // 2, 0))[0]
+        total, weight = F.avg_pool2d(
+            F.avg_pool2d(sums, (1, width), 1, (0, width // 2)), (width, 1), 1, (width // 2, 0)
+        )[0]
         guess = (total + 0.03 * guess) / (weight + 0.03)
     bright = F.interpolate(photo.colour[None], rise.shape, mode="area")[0, 2] > _SKY_BLUE
     return torch.as_tensor(guess), ~bright & ((rise < _LOW_RISE) | (stands.cummax(0).values))

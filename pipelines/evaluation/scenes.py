@@ -4,7 +4,8 @@ import io
 import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from numpy import ndarray
 from scipy.spatial import KDTree
 
 from ...models.detector import Detector
-from ...models.drive import DriveLog
+from ...models.drive import DriveLog, Sweep
 from ...models.reconstruct import metrics
 from ...models.reconstruct.assets import View
 from ...models.reconstruct.losses import Picture
@@ -26,10 +27,12 @@ from ...storage.errors import BadInput
 from ...storage.hub import model_folder
 from ...storage.lanes import read_lanes
 from ...storage.output import Output, file_name
-from ...storage.records import FORMAT_VERSION
+from ...storage.records import FORMAT_VERSION, Version
+from ...storage.sources import reopen_source
 from ...storage.store import Store
 from ..rendering import Renderer
 from ..scratch import scratch_folder
+from ..stages.ingest import check_captures, take_inventory
 from .perception import InceptionFeatures, Lpips
 
 DEPTH_RANGE_M = 60.0
@@ -184,6 +187,22 @@ class LogTest:
         )
         PIL.Image.fromarray(sheet).save(buffer := io.BytesIO(), "JPEG", quality=90)
         return buffer.getvalue()
+
+
+def _log_to_compare(version: Version, moved_to: str | None, scratch: Path) -> DriveLog:
+    """With the source's sweeps at its keyframes, also those that labeling was told to leave out."""
+    settings = version.settings | {"sampling": version.settings["sampling"] | {"sensors": "all"}}
+    log = reopen_source(version.origin, version.settings, moved_to).pending(version.origin.log_id).read(scratch)
+    log = log.only(lambda capture: capture.path not in version.files.lost)
+    if version.settings["sampling"].get("sensors") != "camera":
+        return log
+    whole = reopen_source(version.origin, settings, moved_to).pending(version.origin.log_id).read(scratch)
+    swept = whole.only(lambda capture: isinstance(capture, Sweep))
+    swept = replace(swept, frames=tuple(frame for frame in swept.frames if frame.is_key))
+    lost = take_inventory(list(check_captures(swept, None))).lost
+    sweeps = {frame.timestamp_ns: tuple(s for s in frame.sweeps if s.path not in lost) for frame in swept.frames}
+    frames = tuple(replace(frame, sweeps=sweeps.get(frame.timestamp_ns, ())) for frame in log.frames)
+    return replace(whole, frames=frames)
 
 
 def evaluate_scenes(out: str, log_ids: Sequence[str], test: SceneTest, to: Store) -> dict[str, Any]:

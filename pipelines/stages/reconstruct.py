@@ -7,13 +7,16 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from ...models.drive import DriveLog
+from ...storage.depth_models import load_depth_model
 from ...storage.digest import digest
 from ...storage.errors import BadInput
+from ...storage.hub import PinnedModel
 from ...storage.output import Output, version_folder, work_folder
 from ...storage.records import Version
 from ...storage.scenes import FITTED, SCENE, StoredScene, piece_files
@@ -53,6 +56,13 @@ def load_restorer(name: str) -> Any:
         raise BadInput(f"reconstruct.restorer: {name} cannot be loaded: {error}") from error
 
 
+def fit_record(settings: ReconstructSettings, depth_model: PinnedModel | None) -> dict[str, Any]:
+    """What identifies a fit. A depth model counts by its content."""
+    return settings.model_dump(exclude={"depth_model"}) | (
+        {"depth_model": depth_model.files_digest} if depth_model else {}
+    )
+
+
 def labelled_log(version: Version, log: DriveLog, scene: StoredScene) -> DriveLog:
     """The source's log with the frames that the scene was made from."""
     log = without_lost(log, version.files, 1.0, None)
@@ -69,12 +79,17 @@ class Reconstruction(Task):
     pending: Pending
     settings: ReconstructSettings
     run_id: str
+    depth_model: PinnedModel | None = None
+
+    @property
+    def fit(self) -> dict[str, Any]:
+        return fit_record(self.settings, self.depth_model)
 
     @property
     def folder(self) -> str:
         """Holds finished pieces and the checkpoint, until they are published."""
         seeded = self.version.parent or self.version.version_id
-        return f"{work_folder(self.log_id)}/fit-{digest(seeded, self.settings.model_dump())[:16]}"
+        return f"{work_folder(self.log_id)}/fit-{digest(seeded, self.fit)[:16]}"
 
     def run(self, host: "Host", scratch: Path) -> Iterator[Event]:
         from ...models.reconstruct.pieces import cut, stretches
@@ -117,7 +132,7 @@ class Reconstruction(Task):
         manifest = output.manifest(self.log_id)
         for version_id in reversed(manifest.available()) if manifest and self.version.scene_key else ():
             other = output.version(self.log_id, version_id)
-            is_same = other.scene_key == self.version.scene_key and other.fit == self.settings.model_dump()
+            is_same = other.scene_key == self.version.scene_key and other.fit == self.fit
             if manifest and is_same and version_id not in manifest.retracted:
                 return other
         return None
@@ -140,9 +155,10 @@ class Reconstruction(Task):
         photos = list(take_photos(part.log, seeded.route, settings.megapixels, rendering_device(host.device)))
         megapixels = sum(photo.view.width * photo.view.height for photo in photos) / 1e6
         budget = min(settings.gaussians, int(GAUSSIANS_PER_MEGAPIXEL * (megapixels + 2)))
-        recipe = Recipe(
-            self._steps(part), budget, settings.novel_depth, load_restorer(settings.restorer), settings.ntdnet
-        )
+        pinned, device = self.depth_model, photos[0].pixels.device
+        model = host.kept(pinned, partial(load_depth_model, pinned, device)) if pinned else None
+        restorer = load_restorer(settings.restorer)
+        recipe = Recipe(self._steps(part), budget, settings.novel_depth, restorer, settings.ntdnet, model)
         fit = Fit(seeded, photos, list(sweeps_of(part.log, seeded.route)), recipe)
         with suppress(FileNotFoundError, safetensors.SafetensorError):  # without a whole checkpoint, it starts anew
             fit.resume(safetensors.torch.load(store.read(checkpoint, MAX_CHECKPOINT_BYTES)))
@@ -165,7 +181,7 @@ class Reconstruction(Task):
         keys = sorted(key for key in store.walk(f"{folder}/{FITTED}") if "/." not in key)
         for key in keys:
             content.update(store.read(key))
-        version_id = digest(version.parent or version.version_id, self.settings.model_dump(), content.hexdigest())[:16]
+        version_id = digest(version.parent or version.version_id, self.fit, content.hexdigest())[:16]
 
         def files() -> Iterator[tuple[str, bytes]]:
             yield from ((key.removeprefix(f"{folder}/"), store.read(key)) for key in keys)
@@ -173,5 +189,5 @@ class Reconstruction(Task):
             yield from ((name, store.read(f"{scene.folder}/{name}")) for name in parts if name)
             yield SCENE, scene.document.model_copy(update={"version_id": version_id, "fitted": pieces}).encode()
 
-        publish_refinement(output, version, version_id, files(), self.run_id, fit=self.settings.model_dump())
+        publish_refinement(output, version, version_id, files(), self.run_id, fit=self.fit)
         return Outcome(self.log_id, "published", f"fitted in {len(pieces)} piece{'s' * (len(pieces) > 1)}", version_id)

@@ -181,13 +181,14 @@ def test_a_video_follows_the_path(drive, fitted, cli, tmp_path):
 def test_an_interrupted_fit_in_pieces_goes_on_to_the_same_scene(drive, own, seeded, tmp_path, monkeypatch, draw):
     settings = QUICK | {"novel_depth": True, "restorer": "learnt", "ntdnet": "small"}
     monkeypatch.setattr(pieces, "_MOST_PHOTOS", 12)
+    monkeypatch.setattr(stage, "FEW_PHOTOS", 20)
     assert fit(own, **settings) == 0
     broken, step, steps = shutil.copytree(seeded, tmp_path / "broken"), Fit.step, []
 
     def failing(self):
         steps.append(self.done)
-        monkeypatch.setattr(stage, "SAVE_EVERY_S", 0 if len(steps) == 99 else 1000)
-        if len(steps) == 100:
+        monkeypatch.setattr(stage, "SAVE_EVERY_S", 0 if len(steps) == 33 else 1000)
+        if len(steps) == 34:
             raise OSError("the node went away")
         step(self)
 
@@ -195,7 +196,7 @@ def test_an_interrupted_fit_in_pieces_goes_on_to_the_same_scene(drive, own, seed
     assert fit(broken, **settings) == 1
     assert not current(broken).fit
     assert fit(broken, **settings) == 0
-    assert steps[100] == steps[99] > 0
+    assert steps[34] == steps[33] > 0
     assert steps.count(0) == len(json.loads((folder(own) / "scene.json").read_text())["fitted"]) == 2
     assert current(broken).version_id == current(own).version_id
     for piece in folder(own).glob("fitted/*"):

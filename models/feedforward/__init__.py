@@ -1,0 +1,1 @@
+"""Depth and Gaussians from single images: a network after VR-Drive, and hub depth models."""
