@@ -216,10 +216,13 @@ def train(args: Namespace) -> int:
 
 
 def prefetch(args: Namespace) -> int:
+    from ..storage.depth_models import pin_depth_model
     from ..storage.hub import model_folder
     from .settings import load_settings
 
     settings = load_settings(args.config)
+    if depth_model := settings.reconstruct.depth_model:
+        print(f"{depth_model}: {pin_depth_model(depth_model).files_digest[:12]}")
     for name in (settings.detector.model, *[settings.detector.open_model] * bool(settings.classes.further)):
         print(f"{name}: {model_folder(name)}")
     return 0

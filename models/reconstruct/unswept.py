@@ -52,7 +52,7 @@ def scaled(guess: Float[ndarray, "rows columns"], cell: ndarray, depth_m: Float[
     disparity = (slope * readings[best] + offset).clip(1e-4)
     # What is left is taken out where it is smooth: models are better at shapes than at how far apart they are.
     left = -np.log(disparity.ravel()[cell] * depth_m)
-    trust = np.exp(-((left / (2 * _MOST_MISFIT)) ** 2))
+    trust = np.exp(-((left / (0.1 + 2 * misfit)) ** 2))
     pull, total = (
         gaussian_filter(np.bincount(cell, value, guess.size).reshape(guess.shape), guess.shape[1] / 25)
         for value in (trust * left, trust)

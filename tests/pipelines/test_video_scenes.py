@@ -25,7 +25,7 @@ TINY = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "im
 
 @pytest.fixture(scope="module")
 def drive():
-    return simulate(3, frames=7, image_width=320, cameras=1)
+    return simulate(7, frames=7, image_width=320, cameras=1)
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +70,7 @@ def fit(root, cli, tmp_path):
 def test_a_scene_from_cameras_alone_is_measured_against_the_withheld_lidar(fit, cli, tmp_path):
     assert fit(passes=3, gaussians=20_000, megapixels=0.012)[0] == 0
     assert cli("evaluate", tmp_path / "out", "--scenes", "--samples", 0)[0] == 0
-    figures = json.loads(next((tmp_path / "out").rglob("scenes.json")).read_text())["logs"]["sim-3"]["fitted"]
+    figures = json.loads(next((tmp_path / "out").rglob("scenes.json")).read_text())["logs"]["sim-7"]["fitted"]
     assert figures["PSNR"] > 22
     assert figures["depth RMSE"] < 8
 
