@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from dagster import AssetExecutionContext, AssetKey, AssetSpec, BackfillPolicy, MaterializeResult, multi_asset
 
+from ..models.checks import NAMES, Check
 from ..pipelines.plan import Plan, Selection
 from ..pipelines.recipe import LastStage
 from ..pipelines.run import run
@@ -63,8 +64,10 @@ def labeling(context: AssetExecutionContext, labeler: Labeler) -> Iterator[Mater
         return {asset: _metadata(output, report(outcome.log_id), outcome, asset) for asset in selected}
 
     def show_checks(outcome: Outcome) -> None:
-        if outcome.status in ("published", "unchanged", "held") and (version := report(outcome.log_id).version):
-            report_checks(context, outcome.log_id, version.checks)
+        """Dagster shows a check that a failed run did not evaluate as failed."""
+        version, cause = report(outcome.log_id).version, f"not enough evidence: it has no labels ({outcome.status})"
+        unjudged = [Check(name, True, False, cause, conclusive=False) for name in NAMES]
+        report_checks(context, outcome.log_id, version.checks if version else unjudged)
 
     with plain_failures():
         output = Output(labeler.request().out)
