@@ -29,6 +29,12 @@ class Views(NamedTuple):
     unseen: Bool[Tensor, "cameras height width"]
     depth_m: Float[Tensor, "cameras height width"]
 
+    @classmethod
+    def of(cls, views: Iterable[tuple[ndarray, ndarray, ndarray]]) -> Self:
+        """Each has its colours last, and inverse depths."""
+        pixels, unseen, disparity = (torch.from_numpy(np.stack(each)) for each in zip(*views, strict=True))
+        return cls(pixels.permute(0, 3, 1, 2), unseen, 1 / disparity)
+
 
 class Witness(NamedTuple):
     """What a real camera saw: the least and the greatest inverse depth that a point in each pixel may have."""
@@ -128,7 +134,7 @@ class Surround:
         depth_m: Float[Tensor, "cameras h w"] | None = None,
         boxes: Float[Tensor, "b 7"] | None = None,
     ) -> None:
-        self.pixels = [cv2.merge(list(image)) for image in images.contiguous().numpy()]
+        self.pixels = images.permute(0, 2, 3, 1).contiguous().numpy()
         self.intrinsics, self.poses = intrinsics.double().numpy(), ego_from_camera.double().numpy()
         self.size = width, height = images.shape[3], images.shape[2]
         zoom = min((GAUSSIANS_PER_IMAGE / (width * height)) ** 0.5, 1)
@@ -155,7 +161,7 @@ class Surround:
         """By default with the frame's own intrinsics. Unseen pixels take the colours of the background near them."""
         matrices = self.intrinsics if intrinsics is None else intrinsics.double().numpy()
         views = map(self._view, matrices, np.asarray(ego_from_camera, float))
-        return Views(*(torch.from_numpy(np.stack(each)) for each in zip(*views, strict=True)))
+        return Views.of(views)
 
     def _disparity(self, intrinsics: ndarray, pose: ndarray) -> tuple[Float[ndarray, "h w"], Bool[ndarray, "h w"]]:
         """And where no Gaussian is. That is ground, or as far away as the background around it."""
@@ -185,7 +191,7 @@ class Surround:
             few = np.s_[::2, ::2]
             guess = filled_in(picture[few], ~is_unseen[few] / (disparity[few] + 0.05) ** 2).round().astype(np.uint8)
             cv2.copyTo(cv2.resize(guess, self.size), is_unseen.view(np.uint8), picture)
-        return np.stack(cv2.split(picture)), is_unseen, 1 / disparity
+        return picture, is_unseen, disparity
 
 
 @torch.no_grad()
@@ -196,8 +202,8 @@ def draw(
     views = []
     for matrix, pose in zip(intrinsics.cpu().numpy(), ego_from_camera, strict=True):
         drawn = render(cloud, _camera(matrix, pose, size, cloud.mean_m))
-        is_covered = (drawn.alpha > COVERED).cpu()
-        colours = (drawn.colour / drawn.alpha.clamp(min=COVERED)).permute(1, 2, 0).cpu().numpy()
-        picture = torch.from_numpy(filled_in(colours, is_covered.numpy())).permute(2, 0, 1)
-        views.append(((picture.clamp(0, 1) * 255).round().byte(), ~is_covered, drawn.depth_m.clamp(max=FAR_M).cpu()))
-    return Views(*map(torch.stack, zip(*views, strict=True)))
+        is_covered = (drawn.alpha > COVERED).cpu().numpy()
+        colours = (drawn.colour / drawn.alpha.clamp(min=COVERED)).clamp(0, 1).permute(1, 2, 0).cpu().numpy()
+        pixels = np.rint(255 * filled_in(colours, is_covered)).astype(np.uint8)
+        views.append((pixels, ~is_covered, 1 / drawn.depth_m.clamp(max=FAR_M).cpu().numpy()))
+    return Views.of(views)

@@ -21,7 +21,6 @@ from .store import FolderStore
 Sample = dict[str, Any]
 
 _JPEG = b"\xff\xd8"
-_REDUCED = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}
 _SLACK_S = 0.06  # by which keyframes may miss their nominal times
 _LONGEST_STEP = 2.5  # in the log's usual steps; a path is not drawn across a longer gap
 
@@ -149,13 +148,13 @@ class LogSamples:
 
     def sensors(self, number: int, with_images: bool, with_points: bool) -> Sample:
         frame, names = self.log.frames[number], list(self.rig)
-        images = np.zeros((len(names) * with_images, 3, *self.size[::-1]), np.uint8)
+        images = np.empty((len(names) * with_images, *self.size[::-1], 3), np.uint8)
+        images[~np.isin(names[: len(images)], [image.sensor for image in frame.images])] = 0
 
         def read(capture: Image | Sweep) -> ndarray | None:
             if isinstance(capture, Sweep):
                 return self._points(frame, capture)
-            pixels, is_bgr = self._pixels(capture)
-            cv2.split(pixels, list(images[names.index(capture.sensor), :: -1 if is_bgr else 1]))
+            self._read_image(capture, images[names.index(capture.sensor)])
             return None
 
         wanted = [*frame.sweeps * with_points, *(i for i in frame.images * with_images if i.sensor in self.rig)]
@@ -163,7 +162,7 @@ class LogSamples:
         with ThreadPoolExecutor(len(wanted) + 1) as pool:  # which hides the latency of S3
             parts = list((pool.map if files and not isinstance(files.store, FolderStore) else map)(read, wanted))
         points = [np.zeros((0, 5), np.float32), *(part for part in parts if part is not None)]
-        sample = {"images": torch.from_numpy(images)} if with_images else {}
+        sample = {"images": torch.from_numpy(images).permute(0, 3, 1, 2)} if with_images else {}
         return sample | ({"points": torch.from_numpy(np.concatenate(points))} if with_points else {})
 
     def _points(self, frame: Frame, sweep: Sweep) -> Float[ndarray, "n 5"]:
@@ -173,20 +172,22 @@ class LogSamples:
         xyz_m = pose[:3, :3] @ points.xyz_m.T + pose[:3, 3:]
         return np.stack([*xyz_m, points.intensity, after_s], axis=1, dtype=np.float32)
 
-    def _pixels(self, image: Image) -> tuple[UInt8[ndarray, "height width 3"], bool]:
-        """At the data set's size, and whether blue comes first. A JPEG is decoded at no larger a size than needed."""
-        sensors, (width, height), pixels = self.log.sensors, self.size, None
-        if isinstance(sensors, VerifiedSensors) and stored_files(self.log) and not image.lens:
-            data = sensors.content(image)  # it was decoded whole, and had this size, when it was labelled
-            if data.startswith(_JPEG):
-                most = min(image.width / width, image.height / height)
-                fits = (f for by, f in _REDUCED.items() if by <= most and image.width % by == image.height % by == 0)
-                flags = next(fits, cv2.IMREAD_COLOR) | cv2.IMREAD_IGNORE_ORIENTATION
-                pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-            is_bgr, pixels = pixels is not None, sensors.decode_image(image, data) if pixels is None else pixels
-        else:
-            is_bgr, pixels = False, sensors.pixels(image)
-        if pixels.shape[:2] != (height, width):
-            would_alias = pixels.shape[1] >= 2 * width or pixels.shape[0] >= 2 * height
-            pixels = cv2.resize(pixels, self.size, interpolation=cv2.INTER_AREA if would_alias else cv2.INTER_LINEAR)
-        return pixels, is_bgr
+    def _read_image(self, image: Image, into: UInt8[ndarray, "height width 3"]) -> None:
+        """A JPEG is decoded at no larger a size than is needed, and if that is the wanted one, in place."""
+        sensors, (width, height) = self.log.sensors, self.size
+        if not isinstance(sensors, VerifiedSensors) or not stored_files(self.log) or image.lens:
+            pixels = sensors.pixels(image)
+        elif not (data := sensors.content(image)).startswith(_JPEG):
+            pixels = sensors.decode_image(image, data)
+        else:  # it was decoded whole, and had this size, when it was labelled
+            from simplejpeg import decode_jpeg
+
+            most = max(min(image.width / width, image.height / height), 1)
+            by = next(by for by in (8, 4, 2, 1) if by <= most and image.width % by == image.height % by == 0)
+            size = image.width // by, image.height // by
+            buffer = into if size == self.size else None
+            pixels = decode_jpeg(data, min_width=size[0], min_height=size[1], buffer=buffer, strict=False)
+            if buffer is not None:
+                return
+        would_alias = pixels.shape[1] >= 2 * width or pixels.shape[0] >= 2 * height
+        cv2.resize(pixels, self.size, into, interpolation=cv2.INTER_AREA if would_alias else cv2.INTER_LINEAR)

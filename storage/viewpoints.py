@@ -84,10 +84,7 @@ class Viewpoints:
             points = sample["points"] if len(sample["points"]) else _scene_points(sample, labelled, out)
             return Surround(own[0], own[1], own[2], points, boxes=sample["boxes"]).draw(poses)
         photographer, views = _in_scene(sample, poses, labelled, out, fitted=True)
-        pixels, unseen, disparity = (
-            torch.from_numpy(np.stack(a)) for a in zip(*map(photographer.shoot, views), strict=True)
-        )
-        return Views(pixels.permute(0, 3, 1, 2), unseen, 1 / disparity)
+        return Views.of(map(photographer.shoot, views))
 
 
 def _in_scene(
