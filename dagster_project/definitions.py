@@ -6,12 +6,13 @@ from .assets import labeling
 from .jobs import label_logs, plan_logs
 from .overview import follow_output, overview
 from .reconstruction import reconstruction
+from .rerig import rerigging
 from .resources import Labeler
 from .schedules import nightly
 from .sensors import launch_planned, register_logs, report_failures
 
 defs = Definitions(
-    assets=[overview, labeling, reconstruction],
+    assets=[overview, labeling, reconstruction, rerigging],
     jobs=[label_logs, plan_logs],
     schedules=[nightly],
     sensors=[register_logs, launch_planned, report_failures, follow_output],

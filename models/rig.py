@@ -7,6 +7,22 @@ from jaxtyping import Float
 from numpy import ndarray
 from scipy.spatial.transform import Rotation
 
+_EGO_FROM_OPENCV = Rotation.from_matrix([[0, 0, 1], [-1, 0, 0], [0, -1, 0]])
+
+
+def looking(yaw_deg: float, pitch_deg: float = 0.0, roll_deg: float = 0.0) -> Rotation:
+    """A camera's axes in the ego frame. It turns to the left, then up, and then clockwise as seen from behind."""
+    return Rotation.from_euler("ZYX", [yaw_deg, -pitch_deg, roll_deg], degrees=True) * _EGO_FROM_OPENCV
+
+
+@dataclass(frozen=True)
+class RigCamera:
+    name: str
+    ego_from_camera: Float[ndarray, "4 4"]
+    intrinsics: Float[ndarray, "3 3"]
+    width: int
+    height: int
+
 
 @dataclass(frozen=True)
 class RigChange:

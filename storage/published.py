@@ -15,7 +15,7 @@ import pyarrow as pa
 from jaxtyping import Bool, UInt8
 from numpy import ndarray
 
-from ..models.drive import Capture, DriveLog, Frame, Image, Points, Sweep
+from ..models.drive import Capture, DriveLog, Image, Points, Sweep
 from ..models.scene import Boxes
 from ..models.taxonomy import CLASSES, LABEL_RANGE_M
 from .digest import digest
@@ -27,7 +27,7 @@ from .sources import Source, reopen_source
 from .sources.base import EncodedSensors, StoredSensors
 from .sources.nuscenes import FLOATS_PER_POINT, NuScenesSource
 from .store import open_store
-from .tables import table_boxes
+from .tables import logged, table_boxes
 
 READERS = 16
 IF_MOVED = "if the source has moved, name its new address"
@@ -64,6 +64,14 @@ class LabelledLog:
             [str(track) for track in range(boxes.track.max(initial=-1) + 1)],
         )
 
+    def standard_boxes(self) -> Boxes:
+        """With the standard class names, whatever the user's are."""
+        if not self.version or not self.version.naming.names:
+            return self.boxes
+        pairs = zip(self.boxes.category.tolist(), self.boxes.track.tolist(), strict=True)
+        names = [self.version.naming.standard(name, self.track_uuids[track]) for name, track in pairs]
+        return replace(self.boxes, category=np.array(names, str))
+
 
 class VerifiedSensors(EncodedSensors):
     """Refuses a file that is not the one that was labelled. Files that were not labelled pass."""
@@ -91,14 +99,6 @@ def stored_files(log: DriveLog) -> StoredSensors | None:
     """The reader of a log whose captures are files of their own."""
     sensors = log.sensors.sensors if isinstance(log.sensors, VerifiedSensors) else log.sensors
     return sensors if isinstance(sensors, StoredSensors) else None
-
-
-def _capture(row: Mapping[str, Any]) -> Capture:
-    poses = (np.reshape(row[name], (4, 4)) for name in ("world_from_ego", "ego_from_sensor"))
-    common: tuple[Any, ...] = row["name"], row["path"], row["timestamp_ns"], *poses
-    if row["kind"] == "camera":
-        return Image(*common, np.reshape(row["intrinsics"], (3, 3)), row["width"], row["height"])  # type: ignore[call-arg]
-    return Sweep(*common)
 
 
 class Published:
@@ -168,41 +168,30 @@ class Published:
         return log
 
     def labels(self, version: Version) -> LabelledLog:
-        """From OUT alone: its images are described as they were recorded, and its sensors cannot be read."""
-        rows = self.output.table(version, "frames").to_pylist()
-        frames, sha256 = [], {}
-        for row in rows:
-            captures = [_capture(each) for each in row["sensors"] if not each["fault"]]
-            images, sweeps = (
-                (c for c in captures if isinstance(c, Image)),
-                (c for c in captures if isinstance(c, Sweep)),
-            )
-            pose = np.reshape(row["world_from_ego"], (4, 4))
-            frames.append(Frame(row["frame_id"], row["timestamp_ns"], pose, True, tuple(images), tuple(sweeps)))
-            sha256 |= {each["path"]: each["sha256"] for each in row["sensors"]}
-        files = StoredSensors(self.output.store, FLOATS_PER_POINT)
-        log = DriveLog(version.log_id, tuple(frames), VerifiedSensors(files, sha256, ""))
-        labels, review = (self.output.table(version, name) for name in ("labels", "review"))
-        table = pa.concat_tables([labels, review])
-        return LabelledLog(
+        """From OUT alone, so its sensors cannot be read."""
+        return self._labels(version)[0]
+
+    def _labels(self, version: Version) -> tuple[LabelledLog, dict[str, str]]:
+        frames, labels, review = (self.output.table(version, name) for name in ("frames", "labels", "review"))
+        log, table, sensors = logged(frames), pa.concat_tables([labels, review]), frames["sensors"].combine_chunks()
+        claims = zip(frames["covered_classes"].to_pylist(), frames["covered_range_m"].to_pylist(), strict=True)
+        labelled = LabelledLog(
             log,
             table_boxes(log, table),
             np.arange(len(table)) < len(labels),
-            [Claim(tuple(row["covered_classes"]), row["covered_range_m"]) for row in rows],
+            [Claim(tuple(classes), range_m) for classes, range_m in claims],
             sorted(set(table["track_uuid"].to_pylist())),
             version,
         )
+        return labelled, dict(zip(*(sensors.flatten().field(n).to_pylist() for n in ("path", "sha256")), strict=True))
 
     def log(self, version: Version, recorded: DriveLog | None = None) -> LabelledLog:
-        """With its sensor data. The tables of a nuScenes source, which take a minute to parse, are not needed."""
-        labelled, source = self.labels(version), self.source(version)
+        """With its sensor data. The tables of a nuScenes source, which are slow to parse, are not needed."""
+        (labelled, sha256), source = self._labels(version), self.source(version)
         log = labelled.log
-        assert isinstance(log.sensors, VerifiedSensors)
         if isinstance(source, NuScenesSource) and not recorded:
             files = StoredSensors(open_store(source.address), FLOATS_PER_POINT)
-            return replace(
-                labelled, log=replace(log, sensors=VerifiedSensors(files, log.sensors.sha256, source.address))
-            )
+            return replace(labelled, log=replace(log, sensors=VerifiedSensors(files, sha256, source.address)))
         recorded = recorded or self.recorded(version)
         known = {capture.path: capture for frame in recorded.frames for capture in (*frame.images, *frame.sweeps)}
 
@@ -219,5 +208,5 @@ class Published:
         )
         sensors = recorded.sensors
         if isinstance(sensors, EncodedSensors):
-            sensors = VerifiedSensors(sensors, log.sensors.sha256, source.address)
+            sensors = VerifiedSensors(sensors, sha256, source.address)
         return replace(labelled, log=DriveLog(log.log_id, tuple(frames), sensors))

@@ -1,0 +1,1 @@
+"""Published labels in the formats that other tools read."""
