@@ -88,6 +88,9 @@ def test_each_log_of_a_run_succeeds_or_fails_alone(own_archive, instance, tmp_pa
     assert (shown["frames"], shown["lineage"]["source"]) == (6, str(own_archive))
     assert {"accepted", "accepted_share", "seconds", "preview", "checks"} <= set(shown)
     assert "images are lost" in last_metadata(instance.fetch_observations, "sim-1")["cause"]
+    entries = instance.all_logs(result.run_id, DagsterEventType.ASSET_CHECK_EVALUATION)
+    checks = [entry.dagster_event.event_specific_data for entry in entries]
+    assert [check.metadata["verdict"].value for check in checks if check.partition == "sim-1"] == ["inconclusive"] * 5
     assert Output(labeler.out).manifest("sim-2").history[0].run_id == result.run_id
 
 
