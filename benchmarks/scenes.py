@@ -1,6 +1,6 @@
 """Prints the figures of docs/reconstruction.md for a real drive.
 
-    python benchmarks/scenes.py NUSCENES --work DIR [--cache DIR] [--judge score.py] [VARIANT]...
+    python benchmarks/scenes.py NUSCENES --work DIR [--cache DIR] [--judge score.py] [--sensors camera] [VARIANT]...
 
 Every 8th keyframe is removed from the tables before labeling. DIR keeps each variant's output, so a second run only
 scores them. With a judge, as accuracy.py takes it, the boxes are scored again with the poses that the fit gave them.
@@ -133,11 +133,12 @@ if __name__ == "__main__":
     parser.add_argument("--work", type=Path, default=Path("benchmark-work"))
     parser.add_argument("--cache", type=Path, help="for 2D detections")
     parser.add_argument("--judge", type=Path)
+    parser.add_argument("--sensors", choices=("all", "camera"), default="all", help="use another DIR for each")
     parser.add_argument("--samples", type=int, default=48, help="as `evaluate` takes it")
     arguments = parser.parse_intermixed_args()
     if not (arguments.work / "source").exists():
         without_keyframes(arguments.source, arguments.work / "source")
     places = "--out", arguments.work / "labelled", "--cache", arguments.cache or arguments.work / "cache"
-    splatlabel("label", arguments.work / "source", *places, "--runner", "inline")
+    splatlabel("label", arguments.work / "source", *places, "--sensors", arguments.sensors, "--runner", "inline")
     for wanted in arguments.variants or VARIANTS:
         variant(wanted, arguments)
