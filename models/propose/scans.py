@@ -28,7 +28,7 @@ _EGO_HALF_M = (2.7, 1.15)  # about the highest LiDARs: returns from here are the
 _RECURRENCE_S = (-3.0, -1.5, -1.0, 1.0, 1.5, 3.0)
 _GROUND_POOL_S = (-8.0, -5.0, -3.0, -1.5, -0.5, 0.5, 1.5, 3.0, 5.0, 8.0)
 _GROUND_POOL_M, _GROUND_POOL_FRAMES = 70.0, 48  # of the drive before and after a frame, whose samples shape its ground
-_PATH_STD_M = 0.02
+_PATH_STD_M, _SWEPT_HEIGHT_STD_M = 0.02, 0.04
 _MOST_CLOSURE_M = 0.3
 
 
@@ -137,6 +137,15 @@ def _ground_samples(scan: Scan, measured_m: Float[ndarray, "n 4"], survey: video
     return np.vstack([measured_m, np.column_stack([wheels, [np.hypot(_PATH_STD_M, survey.ego_height_std_m)] * 4])])
 
 
+def _with_swept_height(survey: video.Survey, scans: list[Scan]) -> video.Survey:
+    """Where the video could not tell how high the ego frame is, the log's sweeps may."""
+    egos = [(scan.scene_from_ego[None, :3, 3], scan.ground) for scan in scans if scan.has_lidar]
+    if not egos or survey.ego_height_std_m < _SWEPT_HEIGHT_STD_M:
+        return survey
+    height_m = float(np.median([ego[:, 2] - ground.at(ego) for ego, ground in egos]))
+    return replace(survey, ego_height_m=height_m, ego_height_std_m=_SWEPT_HEIGHT_STD_M)
+
+
 def _apply_survey(log: DriveLog, scans: list[Scan], run: range, survey: video.Survey) -> None:
     """Give the frames of a run their corrected poses, their ground and their triangulated points."""
     samples = {}
@@ -222,6 +231,6 @@ def scan_log(log: DriveLog, detections: Mapping[str, Detections], survey: video.
         for other in others:
             scan.points[:, EMPTY:] += sight.recurrence(scan.points, other.ranges, other.eye_m) / len(_RECURRENCE_S)
     for run in video.unswept_runs(log):
-        survey = survey or video.survey(log, detections)
+        survey = survey or _with_swept_height(video.survey(log, detections), scans)
         _apply_survey(log, scans, run, survey)
     return scans

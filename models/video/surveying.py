@@ -17,7 +17,7 @@ from .matching import Effort, Floor, Matcher, Sightings, Spots
 from .results import Landmarks, Survey, SurveyedFrame
 from .shots import Shot, choose_partners, choose_stations, pyramids_of
 
-_BRIDGED_S = 1.1  # sweeps this close together tell the ground of the frames between them
+_BRIDGED_S = 0.55  # a sweep this near in time tells a frame's ground
 _ROUGH = Effort(cell_px=36, coarser=1, nearest_m=5.0, pose_px=1.0, backing=5, objects=False)
 _CLOSE = Effort(cell_px=16, coarser=0, nearest_m=2.5, pose_px=0.35, backing=7, objects=True)
 _CAMERA_HEIGHTS_M = (0.4, 4.0)
@@ -30,16 +30,23 @@ _SCALE_STD = 0.006
 
 def unswept_runs(log: DriveLog) -> list[range]:
     """The stretches of frames that have to do without LiDAR."""
-    runs = []
+    runs, times_ns = [], np.array([frame.timestamp_ns for frame in log.frames])
     for swept, members in groupby(range(len(log.frames)), lambda index: bool(log.frames[index].sweeps)):
         indices = list(members)
-        before, after = indices[0] - 1, indices[-1] + 1
-        enclosed = before >= 0 and after < len(log.frames)
-        if not swept and not (
-            enclosed and log.frames[after].timestamp_ns - log.frames[before].timestamp_ns < _BRIDGED_S * 1e9
-        ):
-            runs.append(range(before + 1, after))
+        borders = [index for index in (indices[0] - 1, indices[-1] + 1) if 0 <= index < len(times_ns)]
+        away_s = np.abs(times_ns[indices, None] - times_ns[borders]) * 1e-9
+        if not swept and away_s.min(1, initial=np.inf).max() > _BRIDGED_S:
+            runs.append(range(indices[0], indices[-1] + 1))
     return runs
+
+
+def _stretches(log: DriveLog) -> list[range]:
+    """The runs with the frames that border on them. Two that share such a frame are one."""
+    found: list[range] = []
+    for run in unswept_runs(log):
+        start = found.pop().start if found and found[-1].stop >= run.start else max(run.start - 1, 0)
+        found.append(range(start, min(run.stop + 1, len(log.frames))))
+    return found
 
 
 def _ties(shot: Shot, spots: Spots, seen: Sightings, intrinsics: Float[ndarray, "shots 3 3"]) -> Ties:
@@ -141,8 +148,8 @@ def survey(log: DriveLog, detections: Mapping[str, Detections]) -> Survey:
     """Of the frames that have to do without LiDAR. `detections` keeps what may move out of the poses and the ground."""
     frames: dict[int, SurveyedFrame] = {}
     guess, measured = ego_height_by_objects(log, detections), np.zeros(0)
-    for run in unswept_runs(log):
-        stretch = _Stretch(log, range(max(run.start - 1, 0), min(run.stop + 1, len(log.frames))), detections)
+    for indices in _stretches(log):
+        stretch = _Stretch(log, indices, detections)
         surveyed, heights = stretch.measure(_ego_height(np.append(measured, stretch.mend_poses()), guess))
         frames, measured = frames | surveyed, np.append(measured, heights)
     return Survey(frames, *_ego_height(measured, guess))

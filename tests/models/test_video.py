@@ -135,7 +135,8 @@ def test_frames_with_lidar_are_as_if_there_were_no_survey(monkeypatch):
 def test_only_long_gaps_are_surveyed():
     log = driven(HEIGHTLESS, 3)[1]
     assert video.unswept_runs(log) == video.unswept_runs(unswept(log, [3])) == []
-    assert video.unswept_runs(unswept(log, [0, 2, 3, 4])) == [range(1), range(2, 5)]
+    assert video.unswept_runs(unswept(log, [0, 2, 3, 4])) == [range(2, 5)]
+    assert video.unswept_runs(unswept(log, [0, 1, 5, 6])) == [range(2), range(5, 7)]
 
 
 def test_the_ground_follows_a_kerb_ignores_a_wall_and_doubts_what_is_far():
@@ -146,3 +147,21 @@ def test_the_ground_follows_a_kerb_ignores_a_wall_and_doubts_what_is_far():
     ground, places = Ground.through(samples, np.eye(4), path), np.array([[0, 0.0], [0, 9], [0, 25], [0, 45]])
     assert ground.at(places)[:2] == pytest.approx([0, 0.14], abs=0.02)
     assert ground.std_at(places)[1] < 0.05 < 0.2 < ground.std_at(places)[2] < ground.std_at(places)[3]
+
+
+def test_one_sweep_levels_the_frames_before_and_after_it():
+    drive, log = driven(HIGH_ORIGIN, 1)
+    scans = scan_log(unswept(log, [0, 1, 2, 4, 5, 6]), drive.detections)
+    drift = [
+        scan.scene_from_ego[2, 3] - drive.true_pose(f.timestamp_ns)[2, 3]
+        for scan, f in zip(scans, log.frames, strict=True)
+    ]
+    assert np.ptp(drift) < 0.1
+
+
+@pytest.mark.parametrize("pictured", [[0], [], [1, 4]])
+def test_a_log_of_hardly_any_images_gets_a_doubtful_ground(pictured):
+    log = unswept(driven(HIGH_ORIGIN, 1)[1])
+    frames = tuple(replace(frame, images=frame.images * (index in pictured)) for index, frame in enumerate(log.frames))
+    for scan in scan_log(replace(log, frames=frames[:1] if pictured == [0] else frames), {}):
+        assert np.isfinite(scan.ground.heights_m).all() and np.median(scan.ground.std_m) > 0.3
