@@ -40,7 +40,6 @@ class Desk:
         self.recalled: Labels | None = None  # what a correction in the history replaced
         self._passed: set[str] = set()  # tracks that the reviewer has left without a verdict
         self.reorder()
-        self.choose(self.order[0] if self.order else "")
 
     def reorder(self) -> None:
         """Corrections that lost their track come first, and tracks that need no look last."""

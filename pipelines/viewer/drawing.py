@@ -17,7 +17,7 @@ from . import marks as colours
 from .desk import Desk
 from .library import Assets
 from .marks import Marks
-from .panels import NOTHING, Panels, note
+from .panels import ALWAYS, FROM_AFAR, NEVER, NOTHING, Panels, note
 from .pictures import Picture, cameras, closeups
 from .space import Space
 
@@ -55,6 +55,7 @@ class Drawing:
         self.queue, self.partners, self.history = Menu(panels.queue), Menu(panels.partner), Menu(panels.history)
         self._shown: dict[str, Hashable] = {}
         self.truth: Boxes | None = None
+        self._is_near = False
         self.recalled = 0  # the correction that is chosen in the history
         self._followed: tuple[Hashable, ndarray] | None = None
 
@@ -66,6 +67,8 @@ class Drawing:
         panels.new_category.options = base.classes or [NOTHING]
         panels.human.visible = assets.may_have_truth
         panels.points.visible = any(frame.sweeps for frame in base.log.frames)
+        if not panels.points.visible and panels.splats.value == FROM_AFAR:
+            panels.splats.value = ALWAYS
 
     def forget_controls(self) -> None:
         """They may show a value that the user chose, and that was refused."""
@@ -97,12 +100,13 @@ class Drawing:
 
     def draw_splats(self) -> None:
         scenery, time_ns = self.assets.scenery, int(self.desk.review.base.timeline.times_ns[self.desk.frame])
-        try:
-            stage = scenery.stage(scenery.piece_name(time_ns)) if self.panels.splats.value else None
-        except (BadInput, OSError):
-            self.panels.splats.value = False
-            raise
-        self.space.show_splats(stage, time_ns)
+        if is_shown := self.panels.splats.value in (ALWAYS, *[FROM_AFAR] * (not self._is_near)):
+            try:
+                self.space.load_splats(scenery.stage(scenery.piece_name(time_ns)))
+            except (BadInput, OSError):
+                self.panels.splats.value = NEVER
+                raise
+        self.space.show_splats(is_shown, not self._is_near, time_ns)
 
     def _name(self, track_uuid: str) -> str:
         review = self.desk.review
@@ -133,7 +137,10 @@ class Drawing:
         for control in (panels.accept, panels.reject, panels.flip, panels.category, panels.apply, panels.merge):
             control.disabled = not desk.chosen
         if not desk.chosen:
-            panels.card.content = note("Click a box, or press Next." if desk.open else "No track is open.")
+            panels.card.content = note(
+                "Press Next to begin with the greatest doubt, or click a box." if desk.open else "No track is open."
+            )
+            panels.category.options = [NOTHING]
             return
         category = review.name_of(desk.track.category[0])
         panels.category.options = list(dict.fromkeys([*review.base.classes, category]))
@@ -150,7 +157,7 @@ class Drawing:
             f"{track.accepted.sum()} of {len(track)} boxes accepted, mean score {track.score.mean():.2f}",
         ]
         if doubt := desk.doubts.get(desk.chosen):
-            facts.append(f"Expected: {doubt.missing:.1f} right boxes held back, {doubt.wrong:.1f} wrong ones accepted")
+            facts.append(f"Expect {doubt.missing:.1f} held back wrongly, {doubt.wrong:.1f} accepted wrongly")
         if number := review.state.made_by.get(desk.chosen):
             correction = review.corrections[number - 1]
             facts.append(f"Last change: {correction.action}, by {correction.author}")
@@ -230,7 +237,8 @@ class Drawing:
     def fly(self) -> None:
         """To the chosen track as the vehicle saw it, or to an overview."""
         desk, place_m, ego = self.desk, self._subject_m(), self.scene_from_ego[self.desk.frame]
-        if np.allclose(place_m, ego[:3, 3]):
+        self._is_near = not np.allclose(place_m, ego[:3, 3])
+        if not self._is_near:
             self.space.look(place_m + 10 * ego[:3, 0], ego[:3, 0], 45)
         else:
             self.space.look(place_m, place_m - ego[:3, 3], 13 + 2 * (desk.track.size_m.max() if desk.chosen else 4))

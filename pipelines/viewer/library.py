@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -53,11 +54,29 @@ class Library:
     def __init__(self, output: Output, log_ids: Sequence[str], options: Options) -> None:
         self.output, self.log_ids, self.options = output, log_ids, options
         self._assets: dict[tuple[str, str], Assets] = {}
+        self._ready: dict[str, Review] = {}
+        self._published: dict[str, Future[str | None]] = {}  # the last try for each log
         self._lock, self._publishing = threading.Lock(), ThreadPoolExecutor(1)
 
-    def first_published(self) -> str:
+    def review(self, log_id: str) -> Review:
+        """Each tab has its own, since a correction is of what that tab shows."""
+        if not (review := self._ready.pop(log_id, None)):
+            return Review(self.output, log_id)
+        review.refresh()
+        return review
+
+    def open_first(self) -> str:
+        """Reads the first published log, and goes on with its scene while the user opens the page."""
+
+        def read_ahead(review: Review) -> None:
+            with suppress(BadInput, OSError):
+                scenery = self.assets(review).scenery
+                scenery.stage(scenery.piece_name(int(review.base.timeline.times_ns[0])))
+
         for log_id in self.log_ids:
             if (manifest := self.output.manifest(log_id)) and manifest.current:
+                self._ready[log_id] = review = Review(self.output, log_id)
+                threading.Thread(target=read_ahead, args=(review,), daemon=True).start()
                 return log_id
         raise BadInput(f"{self.output.store.address}: nothing is published here")
 
@@ -70,7 +89,11 @@ class Library:
 
     def publish(self, review: Review) -> Future[str | None]:
         """In the background. One that finds its corrections published by an earlier one writes nothing."""
-        return self._publishing.submit(review.publish)
+        self._published[review.log_id] = future = self._publishing.submit(review.publish)
+        return future
 
     def close(self) -> None:
         self._publishing.shutdown()
+        for log_id, future in self._published.items():
+            if error := future.exception():
+                raise OSError(f"{log_id}: labels/ lacks corrections until `splatlabel correct --publish`: {error}")

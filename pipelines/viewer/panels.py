@@ -9,6 +9,7 @@ from viser import Icon
 from .marks import LEGEND
 
 NOTHING = "none"
+FROM_AFAR, ALWAYS, NEVER = "in the overview", "always", "never"
 KEYS = {
     "Y": "accept",
     "X": "reject",
@@ -57,9 +58,10 @@ class Panels:
             gui.add_divider()
             self.sign_off = gui.add_button("Sign off the log...", color="gray", icon=Icon.CHECKS)
         with tabs.add_tab("Show"):
-            self.splats, self.points, self.trails = (
-                gui.add_checkbox(name, True) for name in ("Splats", "Points", "Tracks")
+            self.splats = gui.add_dropdown(
+                "Splats", [FROM_AFAR, ALWAYS, NEVER], hint="Near a track they hide its points"
             )
+            self.points, self.trails = (gui.add_checkbox(name, True) for name in ("Points", "Tracks"))
             self.human = gui.add_checkbox("Human boxes", False)
             gui.add_html(note(*HELP))
         self._pictures(gui)

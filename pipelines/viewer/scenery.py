@@ -7,6 +7,7 @@ from functools import lru_cache
 import numpy as np
 from jaxtyping import Float
 from numpy import ndarray
+from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
 from ...models.geometry import transform
@@ -18,6 +19,7 @@ from ...storage.scenes import StoredScene
 
 MAX_GAUSSIANS = 1_500_000  # what a laptop's browser sorts and draws at a steady rate
 PARKED_M = 0.3
+CANOPY_M = 3.0  # above the vehicle's origin; trees and roofs hide from above what the vehicle saw
 
 
 def _splats(gaussians: Gaussians, pose: ndarray | None = None) -> dict[str, ndarray]:
@@ -40,7 +42,8 @@ def _splats(gaussians: Gaussians, pose: ndarray | None = None) -> dict[str, ndar
 class Stage:
     """One piece of a scene. Parked objects are part of what stands still."""
 
-    still: dict[str, ndarray]
+    low: dict[str, ndarray]
+    high: dict[str, ndarray]
     movers: list[tuple[dict[str, ndarray], dict[int, Float[ndarray, "4 4"]]]]  # each with its pose by time
     ground_m: Float[ndarray, "n 3"]
 
@@ -66,12 +69,15 @@ class Scenery:
             return dict(zip(piece.route.times_ns[track.frame].tolist(), track.scene_from_box, strict=True))
 
         step = max(1, -(-(len(piece.ground) + len(piece.background)) // MAX_GAUSSIANS))
-        parts, movers = [_splats(piece.ground[::step]), _splats(piece.background[::step])], []
+        background, route_m = piece.background[::step], piece.route.scene_from_ego[:, :3, 3]
+        nearest = KDTree(route_m[:, :2]).query(background.mean_m[:, :2])[1]
+        is_high = background.mean_m[:, 2] > route_m[nearest, 2] + CANOPY_M
+        parts, movers = [_splats(piece.ground[::step]), _splats(background[~is_high])], []
         for track_uuid, gaussians in piece.objects.items():
             track = piece.tracks[track_uuid]
             if np.ptp(track.scene_from_box[:, :2, 3], axis=0).max() < PARKED_M:
                 parts.append(_splats(gaussians, track.scene_from_box[len(track.frame) // 2]))
             else:
                 movers.append((_splats(gaussians), poses(track)))
-        still = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
-        return Stage(still, movers, piece.ground.mean_m)
+        low = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+        return Stage(low, _splats(background[is_high]), movers, piece.ground.mean_m)

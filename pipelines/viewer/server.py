@@ -52,5 +52,9 @@ class PrivateServer(viser.ViserServer):
             )
         self.address = f"http://{HOST}:{self.get_port()}/{secret}/"
 
+    def stop(self) -> None:
+        with patch("rich.print"):
+            super().stop()
+
     def request_share_url(self, verbose: bool = True) -> None:
         """That would open a tunnel to a public relay."""

@@ -43,13 +43,13 @@ class Space:
         self.camera.far, self.camera.fov = 3000.0, np.radians(55)
         self.scene.set_background_image(np.full((2, 2, 3), BACKGROUND, np.uint8), "png")
         self._ego = self.scene.add_frame("/ego", show_axes=False)
-        self._splats = self.scene.add_frame("/splats", show_axes=False)
+        self._splats = self._high = self.scene.add_frame("/splats", show_axes=False)
         self.handle = self.scene.add_transform_controls(
             "/handle", scale=110, fixed=True, disable_sliders=True, depth_test=False, visible=False
         )
         self._lines("/ego/arrow", np.stack([EGO_ARROW_M, np.roll(EGO_ARROW_M, 1, axis=0)], 1), (230, 230, 230), 3)
         self.stage: Stage | None = None
-        self._movers: list[Any] = []
+        self._movers: list[tuple[Any, dict[int, ndarray]]] = []
         self._points: ndarray | None = None
 
     def _lines(self, name: str, ends_m: ndarray, colours: Any, thickness: float) -> None:
@@ -84,15 +84,23 @@ class Space:
             "/ego/points", points_m, colours.astype(np.uint8), point_size=0.045, precision="float32"
         )
 
-    def show_splats(self, stage: Stage | None, time_ns: int) -> None:
-        if stage is not self.stage:
-            self._splats.remove()
-            self._splats, self.stage, self._movers = self.scene.add_frame("/splats", show_axes=False), stage, []
-            if stage and len(stage.still["centers"]):
-                self.scene.add_gaussian_splats("/splats/still", **stage.still)
-            for number, (splats, _) in enumerate(stage.movers if stage else ()):
-                self._movers.append(self.scene.add_gaussian_splats(f"/splats/{number}", **splats, visible=False))
-        for handle, (_, poses) in zip(self._movers, stage.movers if stage else (), strict=True):
+    def load_splats(self, stage: Stage) -> None:
+        if stage is self.stage:
+            return
+        self._splats.remove()
+        self._splats, self.stage = self.scene.add_frame("/splats", show_axes=False), stage
+        self._high = self.scene.add_frame("/splats/high", show_axes=False)
+        for name, splats in (("low", stage.low), ("high/all", stage.high)):
+            if len(splats["centers"]):
+                self.scene.add_gaussian_splats(f"/splats/{name}", **splats)
+        self._movers = [
+            (self.scene.add_gaussian_splats(f"/splats/{number}", **splats, visible=False), poses)
+            for number, (splats, poses) in enumerate(stage.movers)
+        ]
+
+    def show_splats(self, is_shown: bool, with_high: bool, time_ns: int) -> None:
+        self._splats.visible, self._high.visible = is_shown, with_high
+        for handle, poses in self._movers if is_shown else ():
             handle.visible = time_ns in poses
             if time_ns in poses:
                 _place(handle, poses[time_ns])

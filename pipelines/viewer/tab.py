@@ -17,7 +17,6 @@ from ...models.geometry import transform, turn, turn_yaw, wrap
 from ...models.review import edits
 from ...models.review.edits import Edit
 from ...storage.errors import BadInput, redacted
-from ..review import Review
 from .desk import Desk, Draft
 from .drawing import Drawing
 from .library import Assets, Library
@@ -26,6 +25,7 @@ from .space import Space, hit
 
 POLL_S = 4.0  # for other reviewers' corrections, and new versions
 MAX_FRAME_S = 0.25  # of playing
+UNPUBLISHED = "Saved, but not yet in labels/"
 Command = Callable[[], object]
 
 
@@ -36,8 +36,8 @@ class Tab:
         self.space = Space(client)
         self.drawing = Drawing(self.panels, self.space)
         self._commands: SimpleQueue[Command | None] = SimpleQueue()
-        self._is_open = self._is_playing = self._wants_truth = False
-        self._on_screen, self._saving = "", ""
+        self._is_open = self._is_playing = self._is_new = False
+        self._on_screen = self._saving = self._trouble = ""
         self._commands.put(partial(self._open, log_id))
         self._connect()
         self._thread = threading.Thread(target=self._work, daemon=True)
@@ -65,7 +65,7 @@ class Tab:
             command()
         except (BadInput, OSError, ValueError) as error:
             if is_quiet:
-                self._saving = redacted(error)
+                self._trouble = redacted(error)
             else:
                 self.client.add_notification("Not done", redacted(error), color="red", auto_close_seconds=10)
         except Exception as error:  # the tab goes on
@@ -73,11 +73,12 @@ class Tab:
             self.client.add_notification("Not done", redacted(repr(error)), color="red")
 
     def _draw(self) -> None:
-        self.drawing.draw(self._saving)
+        self.drawing.draw(self._trouble or self._saving or "Reading the scene..." * self._is_new)
         self._on_screen = self.desk.chosen
         self.drawing.draw_splats()
-        if self._wants_truth:
-            self._wants_truth = False
+        if self._is_new:
+            self._is_new = False
+            self._commands.put(lambda: None)
             threading.Thread(target=self._read_truth, args=(self.drawing.assets, False), daemon=True).start()
 
     def _frame_s(self) -> float:
@@ -87,13 +88,17 @@ class Tab:
     def _tick(self) -> None:
         if self._is_playing:
             self._go(self.desk.frame + 1)
-        elif self._is_open and self.desk.review.refresh():
-            self.desk.reorder()
-            self._load()
+        elif self._is_open:
+            self._trouble = ""
+            if self.desk.review.refresh():
+                self.desk.reorder()
+                self._load()
+            if self._saving.startswith(UNPUBLISHED):
+                self._publish()
 
     def _open(self, log_id: str) -> None:
         try:
-            review = Review(self.library.output, log_id)
+            review = self.library.review(log_id)
             self.library.assets(review)
         except (BadInput, OSError) as error:
             self.panels.status.content = note(redacted(error))
@@ -112,7 +117,7 @@ class Tab:
         if is_new or assets is not self.drawing.assets:
             self.desk.review.count_points, self.desk.marks, self.desk.recalled = assets.replay.counted, {}, None
             self.drawing.open(self.desk, assets)
-            self._wants_truth = True
+            self._is_new = True
 
     def _read_truth(self, assets: Assets, is_asked_for: bool) -> None:
         def show(truth: Any) -> None:
@@ -132,7 +137,7 @@ class Tab:
     def _publish(self) -> None:
         def done(future: Future[str | None]) -> None:
             error = future.exception()
-            self._saving = f"Saved, but not yet in labels/: {redacted(error)}" if error else "Saved to labels/."
+            self._saving = f"{UNPUBLISHED}: {redacted(error)}" if error else "Saved to labels/."
             self._commands.put(lambda: None)
 
         self._saving = "Saving..."

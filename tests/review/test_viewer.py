@@ -78,6 +78,7 @@ def test_a_track_is_corrected_in_the_page_and_stays_so_after_relabeling(own_arch
 
     with viewer(str(out), Options(HOSTILE)) as address:
         show(page, address)
+        press(page, "Next")
         expect(page.locator("img[src^='blob:']")).to_have_count(2)
         press(page, "Flip (F)")
         expect(page.get_by_text(f"Last change: flip, by {HOSTILE}")).to_be_visible()
@@ -89,6 +90,10 @@ def test_a_track_is_corrected_in_the_page_and_stays_so_after_relabeling(own_arch
         expect(page.get_by_text(f"3. reject {title} (undone)").first).to_be_attached()
         expect(page.get_by_text(title, exact=True)).to_be_visible()
 
+        page.get_by_text("Move and resize").dispatch_event("click")
+        page.get_by_label("Turn, °").fill("90")
+        press(page, "Apply")
+        expect(page.get_by_text("Last change: move")).to_be_visible()
         page.get_by_text("Add a track").dispatch_event("click")
         page.get_by_label("Place by clicking").dispatch_event("click")
         page.mouse.click(565, 330)
@@ -110,7 +115,7 @@ def test_a_track_is_corrected_in_the_page_and_stays_so_after_relabeling(own_arch
     assert review.refresh() and track.uuid[0] not in review.base.labels.uuid
     kept = [row for row in rows(out, "labels") if row["track_uuid"] == track.uuid[0] and row["origin"] == "correction"]
     assert [row["category"] for row in kept] == [HOSTILE] * len(track)
-    assert np.allclose(np.cos([2 * np.arctan2(row["qz"], row["qw"]) for row in kept] - track.yaw_rad), -1)
+    assert np.allclose(np.cos([2 * np.arctan2(row["qz"], row["qw"]) for row in kept] - track.yaw_rad + np.pi / 2), 1)
     assert len({row["track_uuid"] for row in rows(out, "labels") if row["origin"] == "correction"}) == 2
 
 
