@@ -138,7 +138,7 @@ class Drawing:
             control.disabled = not desk.chosen
         if not desk.chosen:
             panels.card.content = note(
-                "Press Next to begin with the greatest doubt, or click a box." if desk.open else "No track is open."
+                "Press Next for the greatest doubt, or click a box." if desk.open else "No track is open."
             )
             panels.category.options = [NOTHING]
             return

@@ -32,7 +32,7 @@ def track(name, x, y, frames=range(12), category="car", score=0.9, speed=0.0, ya
         np.linalg.inv(timeline.world_from_ego[frame]),
         (timeline.times_ns[frame] - TIMELINE.times_ns[0]) / 1e9,
     )
-    centre_m = transform(poses, ORIGIN_M + [x, y, 1] + np.outer(times_s, [speed, 0, 0]))
+    centre_m = transform(poses, ORIGIN_M + np.array([x, y, 1]) + np.outer(times_s, [speed, 0, 0]))
     boxes = Boxes.of(frame, [category] * n, centre_m, np.tile(SIZES_M[category], n), turn_yaw(poses, np.full(n, yaw)))
     labels = Labels.certain(boxes, np.full(n, name))
     return labels.filled(score=score, accepted=score >= 0.75, corrected=False, num_points=9)
