@@ -83,7 +83,7 @@ def main():
             gains = values[:, 0] - figures["before"][0, 0]
             recall, precision = values.mean(axis=0)
             print(
-                f"  {name:16} recall {recall:.3f} ({gains.mean():+.4f}, best {gains.max():+.4f}), precision {precision:.3f}"
+                f"  {name:16} recall {recall:.3f} ({gains.mean():+.4f}, best {gains.max():+.4f}), {precision:.3f} right"
             )
 
 

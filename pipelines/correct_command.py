@@ -92,7 +92,7 @@ def _import(output: "Output", args: Namespace) -> None:
             if args.dry_run:
                 print(f"{log_id}: would correct {tracks} tracks")
                 continue
-            review.count_points = Replay(base.version, review.origin, base.log, args.source).counted
+            review.count_points = Replay(review, args.source).counted
             for author, edit in edits.items():
                 review.record(edit, author or author_of(args))
             print(f"{log_id}: corrected {tracks} tracks; its current version is {review.publish()}")

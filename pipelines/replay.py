@@ -12,14 +12,13 @@ import PIL.Image
 from jaxtyping import Float
 from numpy import ndarray
 
-from ..models.drive import Capture, DriveLog, Image, Sensors
+from ..models.drive import DriveLog
 from ..models.geometry import transform
 from ..models.review.labels import Labels
 from ..storage.errors import BadInput
-from ..storage.records import Origin, Version
-from ..storage.sources import reopen_source
-from ..storage.sources.base import StoredSensors
-from ..storage.sources.nuscenes import NuScenesSource
+from ..storage.published import Published, stored_files
+from ..storage.sources.base import EncodedSensors
+from .review import Review
 
 READERS = 8
 KEPT_PICTURES, KEPT_SWEEPS = 48, 64
@@ -28,55 +27,43 @@ KEPT_PICTURES, KEPT_SWEEPS = 48, 64
 class Replay:
     """The source is opened when it is first needed. Whatever cannot be read raises BadInput."""
 
-    def __init__(self, version: Version, origin: Origin, log: DriveLog, moved_to: str | None = None) -> None:
-        """`log` is the one that the frames table describes."""
-        self.log, self._source = log, lambda: reopen_source(origin, version.settings, moved_to)
-        self._log_id, self._lock = origin.log_id, threading.Lock()
-        self._opened: tuple[Sensors, dict[str, Capture]] | BadInput | None = None
+    def __init__(self, review: Review, moved_to: str | None = None) -> None:
+        self.log = review.base.log  # which needs no source
+        self.version = review.base.version.model_copy(update={"origin": review.origin})
+        self._published, self._lock = Published(review.output.store.address, moved_to), threading.Lock()
+        self._opened: DriveLog | BadInput | None = None
         self.picture = lru_cache(KEPT_PICTURES)(self._picture)
         self.points = lru_cache(KEPT_SWEEPS)(self._points)
 
-    def _open(self) -> tuple[Sensors, dict[str, Capture]]:
-        source, log = self._source(), self.log
-        if isinstance(source, NuScenesSource):  # the full archive's tables take a minute to parse
-            sensors: Sensors = source.sensors({each.sensor for f in log.frames for each in (*f.images, *f.sweeps)})
-        else:
-            log = source.read(self._log_id)
-            sensors = log.sensors
-        return sensors, {each.path: each for frame in log.frames for each in (*frame.images, *frame.sweeps)}
-
-    def _find(self, capture: Capture) -> tuple[Sensors, Capture]:
+    def _readable(self) -> DriveLog:
         with self._lock:
             try:
-                self._opened = self._opened or self._open()
+                self._opened = self._opened or self._published.log(self.version).log
             except (BadInput, OSError) as error:
                 self._opened = BadInput(error)
         if isinstance(self._opened, BadInput):
             raise BadInput(self._opened)
-        if capture.path not in self._opened[1]:
-            raise BadInput(f"{capture.path}: the source no longer has it")
-        return self._opened[0], self._opened[1][capture.path]
+        return self._opened
 
-    def _picture(self, image: Image, width: int) -> PIL.Image.Image:
+    def _picture(self, index: int, sensor: str, width: int) -> PIL.Image.Image:
         """A JPEG is decoded at no more than the size that is needed."""
-        sensors, own = self._find(image)
-        assert isinstance(own, Image)
+        log = self._readable()
+        image = next(image for image in log.frames[index].images if image.sensor == sensor)
         size = width, max(1, round(width * image.height / image.width))
-        if isinstance(sensors, StoredSensors) and not own.lens:
-            with suppress(OSError, SyntaxError, ValueError, PIL.Image.DecompressionBombError):  # `pixels` says why
-                picture = PIL.Image.open(io.BytesIO(sensors.content(own)), formats=["JPEG"])
-                if picture.size == (image.width, image.height):
-                    picture.draft("RGB", size)
-                    return picture.convert("RGB").resize(size, PIL.Image.Resampling.BILINEAR)
-        return PIL.Image.fromarray(sensors.pixels(own)).resize(size, PIL.Image.Resampling.BILINEAR)
+        if stored_files(log) and isinstance(log.sensors, EncodedSensors) and not image.lens:
+            data = log.sensors.content(image)
+            with suppress(PIL.UnidentifiedImageError):
+                picture = PIL.Image.open(io.BytesIO(data), formats=["JPEG", "PNG"])
+                picture.draft("RGB", size)
+                return picture.convert("RGB").resize(size, PIL.Image.Resampling.BILINEAR)
+        return PIL.Image.fromarray(log.sensors.pixels(image)).resize(size, PIL.Image.Resampling.BILINEAR)
 
     def _points(self, index: int) -> Float[ndarray, "n 3"]:
         """In that frame's ego frame."""
-        frame, parts = self.log.frames[index], [np.zeros((0, 3), np.float32)]
-        for sweep in frame.sweeps:
-            sensors, own = self._find(sweep)
-            ego_from_sensor = np.linalg.inv(frame.world_from_ego) @ sweep.world_from_sensor
-            parts.append(transform(ego_from_sensor.astype(np.float32), sensors.points(own).xyz_m))  # type: ignore[arg-type]
+        log, parts = self._readable(), [np.zeros((0, 3), np.float32)]
+        for sweep in log.frames[index].sweeps:
+            ego_from_sensor = np.linalg.inv(log.frames[index].world_from_ego) @ sweep.world_from_sensor
+            parts.append(transform(ego_from_sensor.astype(np.float32), log.sensors.points(sweep).xyz_m))
         return np.concatenate(parts)
 
     def counted(self, boxes: Labels) -> Labels:

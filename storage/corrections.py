@@ -21,7 +21,8 @@ from .output import Output, corrections_folder
 from .records import Document, Part, Version
 
 READERS = 16
-Pair, Triple, Quaternion = tuple[float, float], tuple[float, float, float], tuple[float, float, float, float]
+Triple = tuple[float, float, float]
+Quaternion = tuple[float, float, float, float]
 
 
 def _listed(values: ndarray) -> list:

@@ -206,25 +206,28 @@ def _sensor_row(capture: Capture, files: Inventory) -> dict[str, Any]:
     return row
 
 
-def _capture(row: Mapping[str, Any]) -> Capture:
-    poses = (np.reshape(row[name], (4, 4)) for name in ("world_from_ego", "ego_from_sensor"))
-    common = (row["name"], row["path"], row["timestamp_ns"], *poses)
+def _capture(row: Mapping[str, Any], as_recorded: bool) -> Capture:
+    common = {"sensor": row["name"], "path": row["path"], "timestamp_ns": row["timestamp_ns"]}
+    common |= {name: np.reshape(row[name], (4, 4)) for name in ("world_from_ego", "ego_from_sensor")}
     if row["kind"] != "camera":
-        return Sweep(*common)
-    optics, lens = (np.reshape(row["intrinsics"], (3, 3)), row["width"], row["height"]), None
-    if row["distortion_model"]:
+        return Sweep(**common)
+    intrinsics, width, height, lens = np.reshape(row["intrinsics"], (3, 3)), row["width"], row["height"], None
+    if row["distortion_model"] and not as_recorded:
         from .sources.lens import pinhole_for  # the readers of sources import this module
 
-        lens = Lens(row["distortion_model"], tuple(row["distortion"]), *optics)
-        optics = pinhole_for(lens)
-    return Image(*common, *optics, lens=lens)
+        lens = Lens(row["distortion_model"], tuple(row["distortion"]), intrinsics, width, height)
+        intrinsics, width, height = pinhole_for(lens)
+    return Image(**common, intrinsics=intrinsics, width=width, height=height, lens=lens)
 
 
-def logged(frames: pa.Table, sensors: Sensors | None = None) -> DriveLog:
-    """The keyframes that a frames table describes, without their lost captures. It needs no source."""
+def logged(frames: pa.Table, sensors: Sensors | None = None, as_recorded: bool = False) -> DriveLog:
+    """The keyframes that a frames table describes, without their lost captures. It needs no source.
+
+    `as_recorded` gives a distorted image its own size and intrinsics, and not those of its pinhole image.
+    """
     rows, made = frames.to_pylist(), []
     for row in rows:
-        captures = [_capture(each) for each in row["sensors"] if not each["fault"]]
+        captures = [_capture(each, as_recorded) for each in row["sensors"] if not each["fault"]]
         images = tuple(each for each in captures if isinstance(each, Image))
         sweeps = tuple(each for each in captures if isinstance(each, Sweep))
         pose = np.reshape(row["world_from_ego"], (4, 4))

@@ -199,7 +199,7 @@ class Drawing:
         marks = marks[np.argsort(marks.is_bold, kind="stable")]
         self.space.show_boxes(self.scene_from_ego[self.desk.frame], marks)
         picture, fault = cameras(self.assets.replay, self.desk.frame, marks)
-        advice = "If the source has moved, start the viewer with --source. The boxes can be reviewed without it."
+        advice = "--source names the source's address. The boxes can be reviewed without it."
         self.panels.fault.content = note(redacted(fault), advice, colour=WARNING) if fault else ""
         _show(self.panels.cameras, picture)
 

@@ -33,11 +33,10 @@ class Assets:
 
     def __init__(self, review: Review, options: Options) -> None:
         self._output, self._base = review.output, review.base
-        self._version = review.base.version.model_copy(update={"origin": review.origin})
         self._truth_address = options.truth or options.source or review.origin.address
         self.may_have_truth = bool(options.truth) or review.origin.format == "nuscenes"
-        self.replay = Replay(self._version, review.origin, review.base.log, options.source)
-        self.scenery = Scenery(review.output, self._version)
+        self.replay = Replay(review, options.source)
+        self.scenery = Scenery(review.output, self.replay.version)
 
     def is_truth_cheap(self) -> bool:
         return self.may_have_truth and len(open_source(self._truth_address).log_ids()) <= SMALL_ARCHIVE
@@ -45,7 +44,7 @@ class Assets:
     @cached_property
     def truth(self) -> Boxes:
         """The annotators' boxes, on the labelled frames."""
-        (each,) = compare(self._output, [self._version], self._truth_address)
+        (each,) = compare(self._output, [self.replay.version], self._truth_address)
         frame = self._base.timeline.frames_at(Timeline.of(each.log).times_ns)[each.truth.frame]
         return replace(each.truth, frame=frame)[frame >= 0]
 
@@ -83,7 +82,7 @@ class Library:
     def assets(self, review: Review) -> Assets:
         key = review.log_id, review.base.version.version_id
         with self._lock:
-            self._assets[key] = self._assets.pop(key, None) or Assets(review, self.options)
+            self._assets[key] = self._assets.pop(key) if key in self._assets else Assets(review, self.options)
             self._assets = dict(list(self._assets.items())[-KEPT_LOGS:])
             return self._assets[key]
 

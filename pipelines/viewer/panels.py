@@ -1,9 +1,9 @@
 """One tab's controls. Users' text reaches HTML only through `note`, and Markdown never, since viser runs that."""
 
 from html import escape
+from typing import Any
 
 import numpy as np
-import viser
 from viser import Icon
 
 from .marks import LEGEND
@@ -44,7 +44,9 @@ def _legend() -> str:
 
 
 class Panels:
-    def __init__(self, gui: viser.GuiApi, log_ids: list[str], log_id: str, author: str) -> None:
+    """`gui` is viser's GuiApi, whose controls mypy takes to be read-only."""
+
+    def __init__(self, gui: Any, log_ids: list[str], log_id: str, author: str) -> None:
         self.log = gui.add_dropdown("Log", log_ids, initial_value=log_id)
         self.status = gui.add_html(note("Opening..."))
         tabs = gui.add_tab_group()
@@ -73,7 +75,7 @@ class Panels:
             gui.add_html(_legend())
         timeline.float(x=12, y=-12, width=440)
 
-    def _review(self, gui: viser.GuiApi) -> None:
+    def _review(self, gui: Any) -> None:
         self.queue = gui.add_dropdown("Queue", [NOTHING], hint="By the errors that a look is expected to mend")
         self.step = gui.add_button_group("", ["Previous", "Next"])
         self.card = gui.add_html("")
@@ -85,10 +87,10 @@ class Panels:
         with gui.add_folder("Move and resize", expand_by_default=False):
             self.drag = gui.add_checkbox("Drag in 3D", False)
             limits = {"min": (-50, -50, -50), "max": (50, 50, 50), "step": 0.05}
-            self.offset = gui.add_vector3("Move, m", (0, 0, 0), hint="Forward, left and up", **limits)  # type: ignore[arg-type]
+            self.offset = gui.add_vector3("Move, m", (0, 0, 0), hint="Forward, left and up", **limits)
             self.turn = gui.add_number("Turn, °", 0.0, min=-180.0, max=180.0, step=1.0, hint="To the left")
             limits["min"] = (0.05, 0.05, 0.05)
-            self.size = gui.add_vector3("Size, m", (1, 1, 1), hint="Length, width and height", **limits)  # type: ignore[arg-type]
+            self.size = gui.add_vector3("Size, m", (1, 1, 1), hint="Length, width and height", **limits)
             self.one_frame = gui.add_checkbox("This frame only", False, hint="For moving and turning")
             self.apply = gui.add_button("Apply")
         with gui.add_folder("Split, trim and merge", expand_by_default=False):
@@ -101,7 +103,7 @@ class Panels:
             gui.add_html(note("Click the ground under the object. If it moves, click it in later frames too."))
             self.add = gui.add_button("Add")
 
-    def _pictures(self, gui: viser.GuiApi) -> None:
+    def _pictures(self, gui: Any) -> None:
         panel, blank = gui.add_panel(), np.zeros((1, 1, 3), np.uint8)
         with panel.add_tab("Cameras"):
             self.fault = gui.add_html("")

@@ -75,7 +75,7 @@ def cameras(replay: Replay, index: int, marks: Marks) -> tuple[Picture | None, s
     def tile(image: Image) -> PIL.Image.Image:
         width = WIDTH_PX // columns
         try:
-            picture = replay.picture(image, width).copy()
+            picture = replay.picture(index, image.sensor, width).copy()
         except (BadInput, OSError) as error:
             faults.append(redacted(error))
             picture = PIL.Image.new("RGB", (width, max(1, round(width * image.height / image.width))))
@@ -106,7 +106,8 @@ def _photo(replay: Replay, box: Marks, image: Image, corners_px: ndarray) -> PIL
     start, end = (np.rint(corners_px.mean(axis=0) + sign * half_px).astype(int) for sign in (-1, 1))
     tile = PIL.Image.new("RGB", TILE_PX)
     with suppress(BadInput, OSError):
-        tile = replay.picture(image, image.width).crop((*start, *end)).resize(TILE_PX, PIL.Image.Resampling.BICUBIC)
+        whole = replay.picture(int(box.frame[0]), image.sensor, image.width)
+        tile = whole.crop((*start, *end)).resize(TILE_PX, PIL.Image.Resampling.BICUBIC)
     edges_px, is_ahead = projected_edges(replay.log.frames[box.frame[0]], image, box.edges_m)
     _draw(tile, (edges_px - start) * TILE_PX / (end - start), is_ahead, box)
     return _caption(tile, f"frame {box.frame[0]}")

@@ -3,6 +3,7 @@
 import threading
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -22,7 +23,7 @@ PARKED_M = 0.3
 CANOPY_M = 3.0  # above the vehicle's origin; trees and roofs hide from above what the vehicle saw
 
 
-def _splats(gaussians: Gaussians, pose: ndarray | None = None) -> dict[str, ndarray]:
+def _splats(gaussians: Gaussians, pose: ndarray | None = None) -> dict[str, Any]:
     """The arguments of viser's `add_gaussian_splats`."""
     axes = np.zeros((0, 3, 3))
     if len(gaussians):
@@ -42,9 +43,9 @@ def _splats(gaussians: Gaussians, pose: ndarray | None = None) -> dict[str, ndar
 class Stage:
     """One piece of a scene. Parked objects are part of what stands still."""
 
-    low: dict[str, ndarray]
-    high: dict[str, ndarray]
-    movers: list[tuple[dict[str, ndarray], dict[int, Float[ndarray, "4 4"]]]]  # each with its pose by time
+    low: dict[str, Any]
+    high: dict[str, Any]
+    movers: list[tuple[dict[str, Any], dict[int, Float[ndarray, "4 4"]]]]  # each with its pose by time
     ground_m: Float[ndarray, "n 3"]
 
 

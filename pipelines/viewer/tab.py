@@ -30,6 +30,8 @@ Command = Callable[[], object]
 
 
 class Tab:
+    desk: Desk  # once a log is open
+
     def __init__(self, client: viser.ClientHandle, library: Library, log_id: str) -> None:
         self.client, self.library = client, library
         self.panels = Panels(client.gui, list(library.log_ids), log_id, library.options.author)

@@ -162,10 +162,10 @@ def test_a_click_finds_the_box_under_it(review):
 
 
 def test_a_source_that_moved_is_found_and_one_that_is_gone_leaves_the_boxes(review, archive):
-    base, gone = review.base, review.origin.model_copy(update={"address": "/nowhere"})
+    review.origin = review.origin.model_copy(update={"address": "/nowhere"})
     track = review.tracks[review.queue()[0].uuid]
     marks = Marks.of(review.labels[review.labels.frame == 0], CHOSEN)
-    moved, missing = (Replay(base.version, gone, base.log, address) for address in (str(archive), None))
+    moved, missing = (Replay(review, address) for address in (str(archive), None))
     (whole, no_fault), (bare, fault) = (pictures.cameras(replay, 0, marks) for replay in (moved, missing))
     assert (no_fault, "/nowhere: no such folder" in fault) == ("", True)
     assert whole.shape == bare.shape and whole.mean() > 2 * bare.mean() and bare.max() == 255
