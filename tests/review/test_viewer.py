@@ -107,7 +107,7 @@ def test_a_track_is_corrected_in_the_page_and_stays_so_after_relabeling(own_arch
         second = label(own_archive, out, HOSTILE, settings=settings)[HOSTILE]
         assert second.status == "published" and second.version_id != first.version_id
         show(page, address)
-        page.get_by_role("tab", name="History").dispatch_event("click")
+        page.get_by_role("tab", name="History").click()
         expect(page.get_by_text(f"2. reclassify {title}, {HOSTILE}").filter(visible=True)).to_be_visible()
         assert page.locator("img[src='x']").count() == 0
         page.goto("about:blank")
