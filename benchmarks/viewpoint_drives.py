@@ -65,7 +65,7 @@ def _save(drive: Drive, path: Path) -> None:
             if frames is first or not all(
                 torch.equal(a[number], b[number]) for a, b in zip(frames, first, strict=True)
             ):
-                tensors[f"{kind}/{name}"] = torch.stack([frame[number] for frame in frames])
+                tensors[f"{kind}/{name}"] = torch.stack([frame[number] for frame in frames]).contiguous()
     save_file(tensors, path.with_suffix(".partial"))
     path.with_suffix(".partial").replace(path)
 

@@ -20,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from ..storage.sources import open_source
-    from .detection import detect_log, open_detector, write_results
+    from .detection import Rows, detect_log, open_detector, write_results
     from .discovery import published_id
     from .settings import load_settings
 
@@ -34,7 +34,8 @@ def run(args: Namespace) -> int:
         raise BadInput(f"{source.address}: has no log {unknown[0]}")
     if not known:
         raise BadInput(f"{source.address}: holds no logs")
-    results, failed = {}, 0
+    results: dict[str, Rows] = {}
+    failed = 0
     for log_id in dict.fromkeys(names[name] for name in args.log or known):
         try:
             frames = detect_log(network, source.pending(log_id), settings.ingest.max_lost_share, args.floor)

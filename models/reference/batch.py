@@ -44,10 +44,10 @@ class Batch(NamedTuple):
         return cls(*map(torch.stack, zip(*frames, strict=True)))
 
     def unstack(self) -> list[Self]:
-        return [self._make(fields) for fields in zip(*self, strict=True)]
+        return [type(self)(*fields) for fields in zip(*self, strict=True)]
 
     def to(self, device: torch.device) -> Self:
-        return self._make(field.to(device, non_blocking=True) for field in self)
+        return type(self)(*(field.to(device, non_blocking=True) for field in self))
 
 
 def _padded(rows: Tensor, count: int, value: float = 0) -> Tensor:
@@ -96,9 +96,8 @@ def _labels(sample: Mapping[str, Any]) -> dict[str, Tensor]:
 def _status(sample: Mapping[str, Any]) -> Tensor:
     """From the past alone, so that it does not give the plan away. A log's first second has none."""
     older, newer = F.pad(sample["ego_future"][:PAST, 0], (0, 1)).diff() / STEP_S
-    return (
-        torch.stack([newer + (newer - older) / 2, (newer - older) / STEP_S]) * sample["ego_future_valid"][:PAST].all()
-    )
+    is_known: Tensor = sample["ego_future_valid"][:PAST].all()
+    return torch.stack([newer + (newer - older) / 2, (newer - older) / STEP_S]) * is_known
 
 
 def frame_of(sample: Mapping[str, Any], cameras: int) -> Batch:

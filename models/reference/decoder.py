@@ -114,7 +114,8 @@ class Layer(nn.Module):
         self.among = Attention(width)
         self.feed = nn.Sequential(nn.LayerNorm(width), mlp(width, 3 * width, width))
         self.norm, self.head, self.sizes = nn.LayerNorm(width), silent(width, 7 + classes), [2, 1, 3, 1, classes]
-        self.recall, self.age = (Attention(width), nn.Linear(1, width)) if architecture.memory else (None, None)
+        self.recall = Attention(width) if architecture.memory else None
+        self.age = nn.Linear(1, width) if architecture.memory else None
 
     def forward(self, instances: Instances, maps: Tensor, batch: Batch, memory: Memory) -> Instances:
         x, boxes, logits = instances.features, instances.boxes.detach(), instances.logits.detach()

@@ -48,13 +48,13 @@ class Memory(NamedTuple):
 
     def swapped(self, banks: Bool[Tensor, " b"]) -> Self:
         """Those banks take the content of the same frames' other viewpoint, which lies half a batch away."""
-        return self._make(
-            torch.where(banks.view(-1, *[1] * (field.ndim - 1)), field.roll(len(banks) // 2, 0), field)
-            for field in self
-        )
+        own = torch.arange(len(banks), device=banks.device)
+        source = torch.where(banks, own.roll(len(banks) // 2), own)
+        return type(self)(*(field.index_select(0, source) for field in self))
 
     def after(self, newer: Self) -> Self:
-        return self._make(torch.cat([new, old], 1)[:, : old.shape[1]] for new, old in zip(newer, self, strict=True))
+        fields = zip(newer, self, strict=True)
+        return type(self)(*(torch.cat([new, old], 1)[:, : old.shape[1]] for new, old in fields))
 
     def seen_from(self, batch: Batch) -> tuple[Float[Tensor, "b m 2"], Float[Tensor, "b m"], Bool[Tensor, "b m"]]:
         """Each instance's place in the frame's ego axes, its age in seconds, and whether it may be read."""

@@ -45,7 +45,7 @@ class Network(nn.Module):
         self.encoder, self.seeder, self.keypoints = Encoder(architecture), Seeder(architecture), Keypoints()
         self.layers = nn.ModuleList(Layer(architecture) for _ in range(architecture.layers))
         self.forecaster, self.planner = Forecaster(architecture), Planner(architecture)
-        self.encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.encoder.to(memory_format=torch.channels_last)
 
     def forward(self, batch: Batch, memory: Memory) -> Outputs:
         maps = self.encoder(batch)

@@ -35,7 +35,8 @@ def _mean(values: Tensor, weights: Tensor) -> Tensor:
 def _trusted(batch: Batch) -> Float[Tensor, "b n"]:
     """Each label's weight. A box with a class but no weight marks a region to ignore."""
     covered = batch.covered_classes.gather(1, batch.category.clamp(min=0))
-    return batch.weight * (covered & (batch.boxes[..., :2].norm(dim=-1) <= batch.covered_range_m[:, None]))
+    covered &= batch.boxes[..., :2].norm(dim=-1) <= batch.covered_range_m[:, None]
+    return batch.weight * covered
 
 
 def _one_hot(category: Int[Tensor, "*n"], classes: int) -> Bool[Tensor, "*n k"]:

@@ -49,7 +49,7 @@ def _judged(boxes: Tensor, category: Tensor, frames: Batch, classes: Sequence[st
     pixels, depth = project(boxes[..., :3], frames.intrinsics, frames.ego_from_camera)
     faced = (depth > NEAR_M) & (pixels[..., 0] >= 0) & (pixels[..., 0] < width) & frames.seen.any((2, 3))[..., None]
     range_m = boxes.new_tensor([_RANGE_M.get(name, _USUAL_RANGE_M) for name in classes])[category]
-    near = boxes[..., :2].norm(dim=-1) < torch.minimum(range_m, frames.covered_range_m[:, None])
+    near: Tensor = boxes[..., :2].norm(dim=-1) < torch.minimum(range_m, frames.covered_range_m[:, None])
     return faced.any(1) & near & (category >= 0) & frames.covered_classes.gather(1, category.clamp(min=0))
 
 

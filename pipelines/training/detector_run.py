@@ -30,7 +30,7 @@ from ...storage.viewpoints import Viewpoints
 from ..detection import detect_frames
 from .clips import Clips, Draw
 from .curves import plot_curves
-from .detector_trainer import STATE_FILE, WEIGHTS_FILE, Recipe, Trainer
+from .detector_trainer import CURVES_FILE, STATE_FILE, WEIGHTS_FILE, Recipe, Trainer
 
 RUN_FILE, VALIDATION_FILE, FORMAT_VERSION = "run.json", "validation.json", 1
 _REPORT_EVERY, _FEWEST_REPORTS, _SAVE_EVERY_S = 50, 10, 120.0
@@ -104,6 +104,8 @@ def _settle(args: Namespace, backbone: str, labels: DriveDataset) -> dict[str, A
             if newer := sum(labels.versions[log_id] != version for log_id, version in run["versions"].items()):
                 print(f"{newer} of the run's logs have a new version, with which it goes on; --snapshot fixes versions")
         return run
+    if (args.out / WEIGHTS_FILE).exists():
+        raise BadInput(f"{args.out}: holds weights, but no {STATE_FILE} to go on from; name another folder")
     cameras, ground_m, range_m = _survey(labels, [log_id for log_id in labels.spans if log_id not in args.validate])
     architecture = Architecture(
         labels.classes, args.image_size, backbone, memory=not args.no_memory, ground_m=ground_m, range_m=range_m
@@ -111,6 +113,7 @@ def _settle(args: Namespace, backbone: str, labels: DriveDataset) -> dict[str, A
     run = {"format_version": FORMAT_VERSION, "options": options, "architecture": asdict(architecture)}
     run |= {"cameras": max(cameras.values()), "versions": {log_id: labels.versions[log_id] for log_id in cameras}}
     args.out.mkdir(parents=True, exist_ok=True)
+    (args.out / CURVES_FILE).unlink(missing_ok=True)
     (args.out / RUN_FILE).write_text(json.dumps(run, indent=1))
     return run
 
@@ -126,13 +129,15 @@ def _train(trainer: Trainer, batches: _Batches, steps: int, loaders: int) -> Non
     for loaded in loader:
         if isinstance(loaded, BadInput):
             raise loaded
-        trainer.step(*loaded, (trainer.done + 0.5) / steps)
-        is_due = trainer.done == steps or time.monotonic() - saved > _SAVE_EVERY_S
-        if is_due or trainer.done % every == 0:
+        batch, draw = loaded
+        trainer.step(batch, draw, (trainer.done + 0.5) / steps)
+        is_due = time.monotonic() - saved > _SAVE_EVERY_S
+        if is_due or trainer.done % every == 0 or trainer.done == steps:
             _print(trainer.report())  # which fails before weights that are not finite replace good ones
         if is_due:
             trainer.save()
             saved = time.monotonic()
+    trainer.save()
 
 
 def _validate(network: Network, frames: DriveDataset, cameras: int, folder: Path) -> None:

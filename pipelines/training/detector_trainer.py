@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from ...models.reference.config import Architecture
 from ...models.reference.memory import Memory
 from ...models.reference.network import Network
 from ...models.reference.objective import WEIGHTS, distillation, losses
+from ...storage.errors import BadInput
 from .clips import Clips, Draw
 from .muon import Muon
 from .state import load_state, save_state
@@ -121,10 +123,8 @@ class Trainer(nn.Module):
         with torch.cuda.stream(self.stream):
             self._rate.fill_(self.recipe.learning_rate * min(progress / _WARM_UP, 1, (1 - progress) / _COOL_DOWN))
             if self._inputs is None:
-                self._inputs = tuple(
-                    each._make(torch.empty_like(f, device=self.device) for f in each) for each in (batch, draw)
-                )  # type: ignore[assignment]
-            assert self._inputs
+                like = partial(torch.empty_like, device=self.device, memory_format=torch.contiguous_format)
+                self._inputs = Batch(*map(like, batch)), Draw(*map(like, draw))
             for field, value in zip((*self._inputs[0], *self._inputs[1]), (*batch, *draw), strict=True):
                 field.copy_(value, non_blocking=True)
             if self.stream and self.done == self._first_step + _EAGER_STEPS:
@@ -144,7 +144,7 @@ class Trainer(nn.Module):
             means = (self._totals / (self.done - self._reported)).cpu()
             self._totals.zero_()
         if not means.isfinite().all():
-            raise FloatingPointError(f"{self.folder}: the loss is no longer finite at step {self.done}")
+            raise BadInput(f"{self.folder}: the loss is not finite at step {self.done}; lower --learning-rate")
         self._reported = self.done
         values = zip(["loss", *self.names], [means.sum().item(), *means.tolist()], strict=True)
         figures = {"step": self.done} | {name: round(value, 4) for name, value in values}
@@ -154,5 +154,5 @@ class Trainer(nn.Module):
 
     def save(self) -> None:
         with torch.cuda.stream(self.stream):
-            save_detector(self.network, self.folder / WEIGHTS_FILE)
             save_state(self.folder / STATE_FILE, self, self.optimisers, self.done)
+            save_detector(self.network, self.folder / WEIGHTS_FILE)

@@ -1,13 +1,24 @@
 import json
 import shutil
+from concurrent.futures import Future
+from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
 from safetensors.torch import load_file, save_file
+from splatlabel.models.geometry import wrap
+from splatlabel.models.reference.config import MOMENTS_S, Architecture
+from splatlabel.models.taxonomy import CLASSES
+from splatlabel.pipelines.detection import detect_frames, open_detector
 from splatlabel.pipelines.training.clips import Clips
-from splatlabel.pipelines.training.detector_trainer import Trainer
+from splatlabel.pipelines.training.detector_run import pretrained_resnet
+from splatlabel.pipelines.training.detector_trainer import Recipe, Trainer
 from splatlabel.pipelines.training.muon import Muon
+from splatlabel.storage.dataset import DriveDataset, LabelledLog
+from splatlabel.storage.proposals import ProposalFile
+from splatlabel.storage.sources import open_source
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +45,7 @@ def trained(command, tmp_path_factory):
     from splatlabel.pipelines.cli import main
 
     out = tmp_path_factory.mktemp("detector")
-    assert main(command(out, "--steps", 40, "--validate", "sim-1")) == 0
+    assert main(command(out, "--steps", 24, "--validate", "sim-1")) == 0
     return out
 
 
@@ -59,6 +70,20 @@ def test_detections_return_as_proposals(trained, own_archive, cli, label, rows, 
     assert outcome.status == "published" and rows(tmp_path / "out", "labels")
     (version,) = (tmp_path / "out" / "versions" / "sim-2").glob("*/version.json")
     assert json.loads(version.read_text())["user_inputs"]["proposals"]
+
+
+def test_the_results_are_the_networks_own_boxes(trained, archive, cli, tmp_path):
+    results, weights = tmp_path / "results.json", trained / "weights.safetensors"
+    assert cli("detect", archive, "--weights", weights, "--to", results, "--floor", 0, "--log", "sim-2")[0] == 0
+    log = open_source(archive.root).read("sim-2")
+    frames = DriveDataset([LabelledLog.of(log)], image_size=(96, 64), classes=CLASSES, future_s=MOMENTS_S)
+    *_, (_, found) = detect_frames(open_detector(weights), frames, range(2))
+    read, kept = ProposalFile(results).for_log(log), found.score > 0
+    read = read[read.frame == 1]
+    assert len(read) and read.category.tolist() == [CLASSES[number] for number in found.category[kept]]
+    assert np.allclose(np.hstack([read.centre_m, read.size_m]), found.boxes[kept, :6], atol=1e-3)
+    assert np.allclose(wrap(read.yaw_rad - found.boxes[kept, 6].numpy()), 0, atol=1e-3)
+    assert np.allclose(read.velocity_mps, found.velocity[kept], atol=0.02)
 
 
 def test_a_run_that_was_cut_off_ends_with_the_same_weights(command, cli, tmp_path, monkeypatch):
@@ -95,6 +120,10 @@ def test_mistakes_are_explained(command, cli, trained, archive, backbone, tiny_d
         (command(run, "--backbone", tiny_detector), "not one of timm's ResNets"),
         (command(run, "--backbone", other), "do not fit"),
         (command(run, "--viewpoints", "fitted"), "splatlabel reconstruct"),
+        (
+            command(shutil.copytree(trained, tmp_path / "done", ignore=shutil.ignore_patterns("state*"))),
+            "holds weights",
+        ),
         ((*detect, tmp_path / "none"), "no such file"),
         ((*detect, tmp_path / "text"), "holds no weights"),
         ((*detect, trained / "state.safetensors"), "holds no weights"),
@@ -104,6 +133,29 @@ def test_mistakes_are_explained(command, cli, trained, archive, backbone, tiny_d
         status, printed = cli(*arguments)
         assert status == 2 and message in printed, printed
     assert not (tmp_path / "results.json").exists()
+
+
+def test_the_experiment_in_small(backbone, tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    import viewpoints
+
+    drives, size, cpu, made = viewpoints.drives, (96, 64), torch.device("cpu"), Future()
+    monkeypatch.setattr(drives, "TRAINING_FRAMES", 3)
+    monkeypatch.setattr(drives, "TEST_FRAMES", 1)
+    monkeypatch.setattr(drives, "_denoiser", lambda: lambda draft: draft)
+    made.set_result(drives.training_drive(1, size, tmp_path, np.inf))
+    pool, (name, resnet) = viewpoints.Pool([made], cpu), pretrained_resnet(str(backbone))
+    trainer = Trainer(Architecture(CLASSES, size, name, width=32), Recipe(batch=2), resnet, tmp_path / "full", cpu)
+    pool.fill()
+    viewpoints.train({("full", 0): trainer}, pool, 2, np.inf)
+    assert trainer.done == 2 and viewpoints.label_scores(pool, size[0])["ap"]["car"] > 0.2
+    test = drives.load(drives.test_drive(0, size, tmp_path, np.inf), cpu)
+    original, raised = test["original"][0], test["up+1"][0]
+    assert raised.boxes.equal(original.boxes) and not raised.images.equal(original.images)
+    assert (raised.ego_from_camera - original.ego_from_camera)[:, 2, 3].tolist() == pytest.approx([1] * 3, abs=1e-3)
+    scores = {rig: viewpoints.scores(trainer.network.eval(), [frames]) for rig, frames in test.items()}
+    viewpoints.report({"steps": 2, "drives": 1, "test_drives": 1, "runs": {"full": [scores]}})
+    assert f"{scores['up+1']['plan_l2_m']:.4f}" in capsys.readouterr().out and scores["up+1"]["plan_l2_m"] < 2
 
 
 def test_clips_run_forwards_within_a_log_and_reach_every_frame():
