@@ -80,6 +80,9 @@ def reconstruction(device: torch.device, folder: Path, frames: int, preset: str)
     settings = load_settings(preset=preset, overrides={"compute": {"runner": "inline"}})
     detections = save_drives([simulate(1_000_000, frames, image_width=400, cameras=6)], source)
     (outcome,) = label(Request(str(source), out, settings, detections=detections))
+    print(f"label, with supplied 2D boxes and compiling: {outcome.status} {outcome.detail} {outcome.seconds}")
+    (outcome,) = label(Request(str(source), out := out + "-warm", settings, detections=detections))
+    print(f"label again: {outcome.seconds}", flush=True)
     *_, outcome = reconstruct(out, [outcome.log_id], settings, "benchmark")
     print(f"reconstruct --preset {preset}: {outcome.status} {outcome.detail} {outcome.seconds} {outcome.trace}")
     renderer = Renderer(out)
@@ -100,9 +103,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--work", type=Path, default=Path("benchmark-work"))
+    parser.add_argument("--only", nargs="+", metavar="PART", help="denoiser, detector, training or reconstruction")
     args = parser.parse_args()
-    is_trial = args.device.type == "cpu"
-    denoiser(args.device, 4 if is_trial else 40)
-    detector(args.device, args.work / "detector", 1 if is_trial else 8)
-    training(args.device, args.work / f"training-{time.time_ns()}", 5 if is_trial else 300)
-    reconstruction(args.device, args.work / f"scene-{time.time_ns()}", *((2, "default") if is_trial else (35, "long")))
+    is_trial, work = args.device.type == "cpu", args.work / str(time.time_ns())
+    parts = {
+        denoiser: (4 if is_trial else 40,),
+        detector: (work / "detector", 1 if is_trial else 8),
+        training: (work / "training", 5 if is_trial else 300),
+        reconstruction: (work / "scene", *((2, "default") if is_trial else (35, "long"))),
+    }
+    for part, arguments in parts.items():
+        if not args.only or part.__name__ in args.only:
+            part(args.device, *arguments)

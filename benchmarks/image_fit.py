@@ -50,14 +50,14 @@ def clip_examples(root: str, frames: slice, encoder: ImageEncoder) -> Examples:
     evidence, matches = gather_evidence(draft, slots)
     blind = {name: getattr(evidence, name) * 0 for name in ("rows", "num_patches", "rasters")}
     evidence = replace(evidence, **blind, patches=evidence.patches[:0], image=encoder(draft, slots, matches, {}))
-    targets = targets_for(slots, truth)
+    targets = targets_for(slots, truth, draft.scans)
     return Examples(evidence, replace(targets, body=targets.body.clip(max=0)), voxelise(np.zeros((1, 3)))[None])
 
 
 @torch.inference_mode()
 def from_pure_noise(weights: Path, examples: Examples) -> str:
     network, windows = load_network(weights, DEVICE), cut_windows(examples.evidence, 0)
-    batch, (target, _) = Packer(examples.evidence).pack(windows).to(DEVICE), examples.targets_of(windows, DEVICE)
+    batch, target = Packer(examples.evidence).pack(windows).to(DEVICE), examples.targets_of(windows)[0].to(DEVICE)
     sizes, count = network.architecture, len(windows)
     noise = torch.randn(*windows.shape, sizes.box_latent), torch.randn(count, SHAPE_TOKENS, sizes.shape_latent)
     out = network(batch, Latents(*(part.to(DEVICE) for part in noise)), torch.ones(count, device=DEVICE))

@@ -42,8 +42,9 @@ def turn(vectors: Float[ndarray, "*n d"], yaw_rad: Float[ndarray, "*n"] | float)
     """Rotate 2D or 3D vectors about z."""
     cos, sin = np.cos(yaw_rad), np.sin(yaw_rad)
     x, y = cos * vectors[..., 0] - sin * vectors[..., 1], sin * vectors[..., 0] + cos * vectors[..., 1]
-    rest = [np.broadcast_to(vectors[..., 2], x.shape)] if vectors.shape[-1] == 3 else []
-    return np.stack([x, y, *rest], axis=-1)
+    turned = np.empty((*x.shape, vectors.shape[-1]), x.dtype)
+    turned[..., 0], turned[..., 1], turned[..., 2:] = x, y, vectors[..., 2:]
+    return turned
 
 
 def turn_yaw(a_from_b: Float[ndarray, "*n 4 4"], yaw_b_rad: Float[ndarray, "*n"]) -> Float[ndarray, "*n"]:

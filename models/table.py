@@ -1,7 +1,7 @@
 """A base for dataclasses whose fields are arrays with one row per item."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
@@ -10,19 +10,19 @@ import numpy as np
 @dataclass(frozen=True)
 class Table:
     def columns(self) -> dict[str, np.ndarray]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     def __post_init__(self) -> None:
-        lengths = {name: len(column) for name, column in self.columns().items()}
-        if len(set(lengths.values())) > 1:
+        if len(set(map(len, vars(self).values()))) > 1:
+            lengths = {name: len(column) for name, column in self.columns().items()}
             raise ValueError(f"{type(self).__name__} has columns of different lengths: {lengths}")
 
     def __len__(self) -> int:
-        return len(getattr(self, fields(self)[0].name))
+        return len(getattr(self, next(iter(self.__dataclass_fields__))))
 
     def __getitem__(self, rows: Any) -> Self:
         """The rows chosen by a mask, an index array or a slice."""
-        return replace(self, **{name: column[rows] for name, column in self.columns().items()})
+        return type(self)(*[getattr(self, name)[rows] for name in self.__dataclass_fields__])
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:

@@ -19,7 +19,7 @@ def ground_anchors(draft: Draft) -> list[Slots]:
     """Short still tracks of a typical size, with no heading or motion. The denoiser starts them from pure noise."""
     times_s, found, last_s = draft.times_s, [], -np.inf
     for frame, scan in enumerate(draft.scans):
-        if scan.time_s - last_s < _EVERY_S or not scan.views:
+        if scan.time_s - last_s < _EVERY_S or not scan.views or not scan.has_lidar:
             continue
         last_s, boxes = scan.time_s, draft.slots[draft.slots.frame == frame]
         unexplained = containment(scan.points[:, :3], boxes.centre_m, boxes.size_m + 0.8, boxes.yaw_rad).owner < 0

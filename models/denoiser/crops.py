@@ -49,15 +49,23 @@ def _into_patches(points: ndarray, out: ndarray) -> int:
     order, spans = np.arange(len(points)), [(0, patches)]
     while spans:
         first, end = spans.pop()
-        rows = order[first * len(points) // patches : end * len(points) // patches]
+        start, stop = first * len(points) // patches, end * len(points) // patches
         if end - first == 1:
             for k in range(PATCH):
                 for feature in range(POINT_FEATURES):
-                    out[first, k, feature] = points[rows[k % len(rows)], feature]
-        else:
-            x, y = points[:, 0][rows], points[:, 1][rows]
-            rows[:] = rows[np.argsort(x if x.max() - x.min() > y.max() - y.min() else y)]
-            spans.extend([(first, (first + end) // 2), ((first + end) // 2, end)])
+                    out[first, k, feature] = points[order[start + k % (stop - start)], feature]
+            continue
+        span_x = span_y = 0.0  # plain loops, because numba takes seconds to compile a sort
+        for i in order[start:stop]:
+            for j in order[start:stop]:
+                span_x, span_y = max(span_x, points[i, 0] - points[j, 0]), max(span_y, points[i, 1] - points[j, 1])
+        axis = 0 if span_x > span_y else 1
+        for i in range(start + 1, stop):
+            while i > start and points[order[i], axis] < points[order[i - 1], axis]:
+                order[i], order[i - 1] = order[i - 1], order[i]
+                i -= 1
+        spans.append((first, (first + end) // 2))
+        spans.append(((first + end) // 2, end))
     return patches
 
 

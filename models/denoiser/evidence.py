@@ -19,7 +19,7 @@ from ..propose.scans import Scan
 from ..propose.slots import Draft, Slots, family_of, groups
 from ..propose.smoothing import blur
 from ..propose.traffic import lanes_near
-from . import crops
+from . import crops, sightlines
 
 # How each feature of a row changes sign: x with the slot's front, m with a mirror image of the world, y with both.
 PARITY = (
@@ -30,10 +30,10 @@ PARITY = (
     "..................."  # the track's history
     ".xy.xy.m.........."  # the user's box
     "xyxy.xyxy..m"  # the street
-)
+) + sightlines.PARITY
 ROW_FEATURES = len(PARITY) + 2 * crops.PROBES[0] * crops.PROBES[1]
-# The features that say whether the track is still, and twice the score of the user's box.
-STILL, GIVEN = 9, 66
+# The features that say whether the track is still, whether the frame has LiDAR, and twice the score of the user's box.
+STILL, HAS_LIDAR, GIVEN = 9, 16, 66
 _CLASSES = np.eye(len(tax.CLASSES))
 _RASTER_FRAMES = 24  # empty space is sampled in about this many frames of a track
 
@@ -216,6 +216,7 @@ def gather_evidence(draft: Draft, slots: Slots) -> tuple[Evidence, Matches]:
             _history(slots, matches, given[:, 0], times_s),
             given,
             _context(slots, draft.scans),
+            sightlines.sightline_features(slots, matches, draft.scans),
             probes.reshape(n, -1),
         ]
     )

@@ -4,7 +4,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from .evidence import HAS_LIDAR
 from .network import Latents
+from .windows import Batch
 
 _SHIFT = 5.0
 
@@ -28,6 +30,14 @@ def training_levels(count: int, progress: float, curriculum: bool) -> Float[Tens
     # The last band reaches past 1 and is cut there, because sampling starts from exactly pure noise.
     low, high = (0.65, 0.9) if progress < 0.2 else (0.7, 1.4)
     return torch.where(torch.rand(count) < 0.5, sigma, (low + (high - low) * torch.rand(count)).clamp(max=1))
+
+
+def pure_without_lidar(batch: Batch, sigma: Float[Tensor, " b"]) -> Float[Tensor, " b"]:
+    """Windows that lack LiDAR in a frame start from pure noise at every step.
+
+    At a lower level the network takes the estimate so far for evidence, and claims a range that nothing has measured.
+    """
+    return torch.where((batch.valid & (batch.rows[..., HAS_LIDAR] == 0)).any(1), 1.0, sigma)
 
 
 def add_noise(clean: Latents, sigma: Float[Tensor, " b"], generator: torch.Generator | None = None) -> Latents:

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from .. import taxonomy as tax
 from ..geometry import turn, wrap
+from ..propose.scans import Scan
 from ..propose.slots import Slots, groups
 from ..table import Table
 from .autoencoders import angles
@@ -19,6 +20,7 @@ from .network import Latents, Prediction, per_patch
 from .windows import Batch
 
 RIGHT_WITHIN_M = 1.0
+_RANGE_SLACK = 0.16  # of the range
 _BOX_WEIGHT = 5.0  # of the box latents against the shape's
 
 
@@ -33,33 +35,39 @@ class Targets(Table):
     velocity_mps: Float[ndarray, "n 2"]  # less the anchor's
 
 
-def _nearest(slots: Slots, truth: Slots, favourite: Int[ndarray, " n"]) -> Int[ndarray, " n"]:
-    """The true box that each row can be moved to, or -1. A row prefers the true track given for it."""
+def _nearest(slots: Slots, truth: Slots, scans: list[Scan], favourite: Int[ndarray, " n"]) -> Int[ndarray, " n"]:
+    """The true box that each row can be moved to, or -1. A row prefers the true track given for it.
+
+    Without LiDAR it can be moved further along the ray.
+    """
     result = np.full(len(slots), -1)
     for rows in groups(slots.frame):
         theirs = np.flatnonzero(truth.frame == slots.frame[rows[0]])
         if not len(theirs):
             continue
-        apart = np.linalg.norm(slots.centre_m[rows, None, :2] - truth.centre_m[theirs, :2], axis=-1)
+        scan, is_favourite = scans[slots.frame[rows[0]]], truth.track[theirs] == favourite[rows, None]
+        x, y, _ = (slots.centre_m[rows, None] - scan.eye_m).transpose(2, 0, 1)
+        away = turn(slots.centre_m[rows, None, :2] - truth.centre_m[theirs, :2], -np.arctan2(y, x))
         reach = 0.75 + 0.4 * np.maximum(slots.size_m[rows, :1], truth.size_m[theirs, 0])
+        slack = 0 if scan.has_lidar else _RANGE_SLACK * np.hypot(x, y)
+        apart = np.hypot(away[..., 0] * reach / np.hypot(reach, slack), away[..., 1])
+        apart *= np.where(is_favourite & (not scan.has_lidar), 0.7, 1)
         ours, true = tax.FAMILY[slots.category[rows], None], tax.FAMILY[truth.category[theirs]]
         cost = np.where(
             (ours == tax.VEHICLE) == (true == tax.VEHICLE), apart / reach * np.where(ours == true, 1, 1.4), np.inf
         )
-        best = (
-            np.where(cost < 1, cost, np.inf) * np.where(truth.track[theirs] == favourite[rows, None], 0.75, 1)
-        ).argmin(1)
+        best = (np.where(cost < 1, cost, np.inf) * np.where(is_favourite, 0.75, 1)).argmin(1)
         result[rows] = np.where(cost[np.arange(len(rows)), best] < 1, theirs[best], -1)
     return result
 
 
-def targets_for(slots: Slots, truth: Slots) -> Targets:
+def targets_for(slots: Slots, truth: Slots, scans: list[Scan]) -> Targets:
     """`truth` must not be empty."""
-    favourite, first = np.full(len(slots), -1), _nearest(slots, truth, np.full(len(slots), -1))
+    favourite, first = np.full(len(slots), -1), _nearest(slots, truth, scans, np.full(len(slots), -1))
     for rows in groups(slots.track):
         if len(found := first[rows][first[rows] >= 0]):
             favourite[rows] = np.bincount(truth.track[found]).argmax()
-    nearest = _nearest(slots, truth, favourite)
+    nearest = _nearest(slots, truth, scans, favourite)
     true, exists = truth[nearest], (nearest >= 0)[:, None]
     offset = turn(true.centre_m - slots.centre_m, -slots.yaw_rad) / np.sqrt(slots.size_m[:, 1:2])
     box = np.column_stack([offset, np.log(true.size_m / slots.size_m), wrap(true.yaw_rad - slots.yaw_rad)]) * exists
@@ -80,6 +88,9 @@ class BatchTargets(NamedTuple):
     category: Int[Tensor, "b w"]
     attribute: Int[Tensor, "b w"]
     velocity_mps: Float[Tensor, "b w 2"]
+
+    def to(self, device: torch.device) -> "BatchTargets":
+        return BatchTargets(*(tensor.to(device, non_blocking=True) for tensor in self))
 
 
 def _mean(values: Tensor, weight: Tensor) -> Tensor:

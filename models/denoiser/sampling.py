@@ -22,7 +22,7 @@ from .autoencoders import SHAPE_TOKENS
 from .checkpoint import load_network
 from .consensus import Opinions, agree, with_second_opinion
 from .evidence import GIVEN, Evidence, gather_evidence
-from .flow import add_noise, sampling_levels
+from .flow import add_noise, pure_without_lidar, sampling_levels
 from .network import Latents
 from .registration import BARE_BOX, register
 from .windows import Packer, cut_windows
@@ -107,7 +107,7 @@ class Denoiser:
             batch, valid = packer.pack(windows).to(self.device), windows >= 0
             category = torch.from_numpy(slots.category[windows]).to(self.device)
             boxes = self.network.box_autoencoder.encode(batch.pose.new_zeros(*windows.shape, 7), category, batch.valid)
-            sigmas = torch.full((len(windows),), sigma, device=self.device)
+            sigmas = pure_without_lidar(batch, torch.full((len(windows),), sigma, device=self.device))
             out = self.network(
                 batch, add_noise(Latents(boxes, shapes[windows[:, 0]].to(self.device)), sigmas, generator), sigmas
             )

@@ -1,5 +1,6 @@
 """Cuts tracks into overlapping windows of frames, and packs windows into batches."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,6 @@ from numpy import ndarray
 from torch import Tensor
 
 from ..geometry import turn
-from ..propose.slots import groups
 from .evidence import Evidence
 
 WINDOW = 8  # frames
@@ -28,16 +28,19 @@ class Batch(NamedTuple):
     image: Float[Tensor, "b w places channels"]
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(*(tensor.to(device, non_blocking=True) for tensor in self))
+        """Also widens the half-precision numbers in which it is packed."""
+        moved = (tensor.to(device, non_blocking=True) for tensor in self)
+        return Batch(*(tensor.float() if tensor.is_floating_point() else tensor for tensor in moved))
 
 
-def cut_windows(evidence: Evidence, shift: int) -> Int[ndarray, "windows w"]:
+def cut_windows(evidence: Evidence, shift: int, tracks: Iterable[int] | None = None) -> Int[ndarray, "windows w"]:
     """Rows of each window, padded with -1. Each row is in a window of neighbouring frames, and one of distant frames.
 
     The distant frames of a still track span the whole log. `shift` moves the borders between windows.
     """
     windows = []
-    for rows in groups(evidence.track):
+    for track in range(len(evidence.rasters)) if tracks is None else tracks:
+        rows = np.arange(*np.searchsorted(evidence.track, (track, track + 1)))
         n, (time_s, still) = len(rows), evidence.anchor[rows, 7:].T
         runs = [rows]
         if n > WINDOW:
@@ -83,5 +86,6 @@ class Packer:
             evidence.patches[patch] if len(evidence.patches) else np.zeros((*patch.shape, *evidence.patches.shape[1:]))
         )
         arrays = valid, evidence.rows[rows], anchor[..., 3:6], pose, patch >= 0, frame, patches
-        tensors = map(torch.from_numpy, (*arrays, evidence.rasters[evidence.track[rows[:, 0]]], evidence.image[rows]))
-        return Batch(*(tensor.float() if tensor.is_floating_point() else tensor for tensor in tensors))
+        return Batch(
+            *map(torch.from_numpy, (*arrays, evidence.rasters[evidence.track[rows[:, 0]]], evidence.image[rows]))
+        )

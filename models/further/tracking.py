@@ -7,6 +7,7 @@ import numpy as np
 from numpy import ndarray
 from scipy.special import erf, expit
 
+from ..propose.appearance import LOOK
 from ..propose.association import associate
 from ..propose.fitting import fit_track
 from ..propose.observations import GIVEN, Observations
@@ -49,6 +50,7 @@ def _observations(draft: Draft, detections: Mapping[str, Detections], index: int
         covariance,
         axis,
         size_m,
+        np.zeros((n, LOOK)),
     )
     return seen[seen.logit > _LEAST_LOG_ODDS]
 

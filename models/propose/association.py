@@ -8,7 +8,9 @@ from jaxtyping import Float, Int
 from numba import njit
 from numpy import ndarray
 
-from .observations import CLUSTER, Observations
+from .appearance import likeness
+from .observations import CLUSTER, GUESSED, Observations
+from .smoothing import invert
 
 
 class Motion(NamedTuple):
@@ -29,6 +31,7 @@ _MOTIONS = (
 _MISS_PER_S = 0.7
 _GATE = 14.0  # squared Mahalanobis distance
 _LOOKAHEAD = 4
+_MOST_LIKENESS = 3.0
 _LEAST_GAIN = 0.5
 
 
@@ -41,7 +44,8 @@ class _Pool(NamedTuple):
     starts: ndarray  # of each frame's observations
     frame: ndarray
     xs: ndarray
-    seen: ndarray  # place, covariance and log odds
+    seen: ndarray  # place, covariance, log odds, and whether it has a look
+    looks: ndarray
     free: ndarray
 
 
@@ -103,7 +107,7 @@ def _update(innovation: tuple[float, float, float, float, float], state: ndarray
 @njit(cache=True, fastmath=True)
 def _follow(pool: _Pool, known: list[int], step: int, motion: Motion, most: int) -> tuple[list[int], float]:
     """Filter through the known observations, then go on in the same direction of time. Returns the best chain."""
-    times_s, starts, frames, xs, seen, free = pool
+    times_s, starts, frames, xs, seen, looks, free = pool
     state, cov, moves, first = np.zeros(4), np.zeros((4, 4)), motion.speed_std_mps > 0, known[0]
     state[0], state[1], cov[0, 0], cov[0, 1], cov[1, 0], cov[1, 1] = (
         seen[first, 0],
@@ -115,7 +119,7 @@ def _follow(pool: _Pool, known: list[int], step: int, motion: Motion, most: int)
     )
     cov[2, 2] = cov[3, 3] = motion.speed_std_mps**2
     chain, frame, total = [first], frames[first], seen[first, 5]
-    best_total, best_length, seen_s = total, 1, times_s[frame]
+    best_total, best_length, seen_s, look = total, 1, times_s[frame], looks[first].copy()
     while 0 <= frame + step < len(times_s) and len(chain) < most:
         _predict(state, cov, times_s[frame + step] - times_s[frame], motion.acceleration, moves)
         frame += step
@@ -123,7 +127,10 @@ def _follow(pool: _Pool, known: list[int], step: int, motion: Motion, most: int)
         if len(chain) < len(known):
             if frames[known[len(chain)]] == frame:
                 chosen = known[len(chain)]
-                best = max(_gain(_innovation(seen, chosen, state, cov), motion.clutter_area_m2) + seen[chosen, 5], -8.0)
+                gain = _gain(_innovation(seen, chosen, state, cov), motion.clutter_area_m2)
+                if seen[chosen, 6] and look[0]:
+                    gain += likeness(looks[chosen], look, unseen_s)
+                best = max(gain + seen[chosen, 5], -8.0)
         elif unseen_s > motion.patience_s:
             break
         else:
@@ -131,11 +138,15 @@ def _follow(pool: _Pool, known: list[int], step: int, motion: Motion, most: int)
             for o in range(starts[frame], starts[frame + 1]):
                 if abs(xs[o] - x) < reach and abs(seen[o, 1] - y) < reach and free[o]:
                     gain = _gain(_innovation(seen, o, state, cov), motion.clutter_area_m2) + seen[o, 5]
+                    if gain > best - _MOST_LIKENESS and seen[o, 6] and look[0]:
+                        gain += likeness(looks[o], look, unseen_s)
                     if gain > best:
                         chosen, best = o, gain
         if chosen >= 0:
             _update(_innovation(seen, chosen, state, cov), state, cov)
             chain.append(chosen)
+            for k in range(len(look) if seen[chosen, 6] else 0):
+                look[k] += (looks[chosen, k] - look[k]) * (0.6 if look[k] else 1.0)
             total += best - _MISS_PER_S * min(max(unseen_s - 0.5, 0.0), 3.0)
             seen_s = times_s[frame]
             if total > best_total or len(chain) <= len(known):
@@ -155,7 +166,8 @@ def _grow(pool: _Pool, seed: int, motion: Motion) -> tuple[list[int], float]:
                 break
             for o in range(pool.starts[other], pool.starts[other + 1]):
                 apart = (seen[o, 0] - seen[seed, 0]) ** 2 + (seen[o, 1] - seen[seed, 1]) ** 2
-                if free[o] and seen[o, 5] > -1.2 and apart < (4 * motion.speed_std_mps * gap_s + 0.5) ** 2:
+                doubt = (seen[o, 2] + seen[o, 4]) * seen[o, 6] + (seen[seed, 2] + seen[seed, 4]) * seen[seed, 6]
+                if free[o] and seen[o, 5] > -1.2 and apart < (4 * motion.speed_std_mps * gap_s + 0.5) ** 2 + 3 * doubt:
                     total = _follow(pool, [seed, o], step, motion, _LOOKAHEAD + 2)[1]
                     if total > best:
                         start, direction, best = [seed, o], step, total
@@ -178,8 +190,8 @@ def associate(seen: Observations, times_s: Float[ndarray, " frames"], family: in
     """The observations of each track of one family, by frame. A track may hold several from one frame."""
     starts = np.searchsorted(seen.frame, np.arange(len(times_s) + 1))
     covariance = seen.covariance + motions_of(family)[0].floor_m ** 2 * np.array([1, 0, 1])
-    packed = np.column_stack([seen.xy_m, covariance, np.minimum(seen.logit, 1.5) * 0.8])
-    pool = _Pool(times_s, starts, seen.frame, packed[:, 0].copy(), packed, np.ones(len(seen), bool))
+    packed = np.column_stack([seen.xy_m, covariance, np.minimum(seen.logit, 1.5) * 0.8, seen.kind == GUESSED])
+    pool = _Pool(times_s, starts, seen.frame, packed[:, 0].copy(), packed, seen.look, np.ones(len(seen), bool))
     seeds = [int(o) for o in np.argsort(-seen.logit, kind="stable") if seen.logit[o] > -1.2 and seen.kind[o] != CLUSTER]
     tracks, tried = [], np.zeros(len(seen), bool)
     for _ in range(4):  # a seed that lay in a chain which was not taken gets its turn in the next round
@@ -207,7 +219,10 @@ def _claim(seen: Observations, pool: _Pool, chain: list[int], same_place_m: floa
     members = []
     for o in chain:
         rows = slice(pool.starts[seen.frame[o]], pool.starts[seen.frame[o] + 1])
-        same = pool.free[rows] & (np.hypot(*(seen.xy_m[rows] - seen.xy_m[o]).T) < same_place_m)
+        # Two guesses at the range of one object lie as far apart as they are unsure.
+        slack = same_place_m**2 * np.array([1, 0, 1]) + (seen.kind[o] == GUESSED) * 2 * seen.covariance[o]
+        (x, y), (a, b, c) = (seen.xy_m[rows] - seen.xy_m[o]).T, invert(slack)
+        same = pool.free[rows] & (a * x * x + 2 * b * x * y + c * y * y < 1)
         members.append(np.flatnonzero(same) + rows.start)
         # A doubtful reading does not retire a likelier one: that may be the real object of the 2D box.
         rivals = (seen.source[rows] == seen.source[o]) & (seen.logit[rows] < seen.logit[o] + 1.5)

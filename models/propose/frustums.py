@@ -12,11 +12,13 @@ from ..geometry import overlaps_2d, project, transform
 from ..table import Table
 from .ground import height_at
 from .scans import EMPTY, HEIGHT, TAKEN, Scan, View
+from .silhouettes import GROUND_STD_M, open_edges
 
 _PER_BOX = 4
 _GRID = (7, 7)
 _OWN, _PLACE = 16, 27
 FEATURES = _OWN + _PLACE + _GRID[0] * _GRID[1]
+CAMERA_FEATURES = FEATURES + 13
 # By family: the gap in range that parts two groups of points, and the most range that one group spans.
 _GAP_M, _DEPTH_M = np.array([1.3, 0.45, 0.7]), np.array([4.5, 0.9, 1.8])
 _SIZES, _FAMILY = tax.TYPICAL_SIZE_M, tax.FAMILY
@@ -28,6 +30,7 @@ class Candidates(Table):
     seed_m: Float[ndarray, "n 2"]  # the middle of a group of points, or where the box's height puts the object
     bearing_rad: Float[ndarray, " n"]
     num_points: Int[ndarray, " n"]
+    unit_m: Float[ndarray, "n 2"]  # of a correction along and across the ray
     features: Float[ndarray, "n features"]
 
 
@@ -163,6 +166,21 @@ def box_rays(view: View, xyxy: Float[ndarray, "d 4"]) -> Float[ndarray, "d 5"]:
     return np.ascontiguousarray(np.concatenate([bearings, slopes]).T)
 
 
+def _camera_features(
+    scan: Scan, view: View, detection: Int[ndarray, " n"], seed_m: Float[ndarray, "n 2"]
+) -> Float[ndarray, "n 13"]:
+    """Which edges are to be trusted, where the ray of the lower one meets the ground, and how the road runs."""
+    assert view.detections is not None
+    eye, away = view.eye_m, seed_m - view.eye_m[:2]
+    fall = box_rays(view, view.detections.xyxy_px[detection])[:, 4] * np.hypot(*away.T)
+    clearance = [eye[2] + share * fall - scan.ground.at(eye[:2] + share * away) for share in (0.5, 0.75, 1.0, 1.3)]
+    ahead, aside = (away @ scan.scene_from_ego[:2, :2]).T
+    angle = 2 * np.arctan2(aside, ahead)
+    road = np.cos(angle), np.sin(angle), np.log1p(np.abs(aside)) - 2, np.arcsinh(ahead / 10)
+    doubt = np.log(scan.ground.std_at(seed_m).clip(*GROUND_STD_M) / 0.2)
+    return np.column_stack([2 * open_edges(view)[detection], np.arcsinh(2 * np.array(clearance)).T, *road, doubt])
+
+
 def candidates(scan: Scan, view: View) -> Candidates:
     """For a view with at least one detection."""
     assert view.detections is not None
@@ -176,5 +194,9 @@ def candidates(scan: Scan, view: View) -> Candidates:
         scan.points[ahead], pixels[ahead], xyxy, category, box_rays(view, xyxy), view.eye_m, *ground
     )
     detection = found[:, 0].astype(int)
-    features = np.hstack([_own_features(scan, view)[detection], features]).clip(-6, 6).astype(np.float32)
-    return Candidates(detection, found[:, 1:3], found[:, 3], found[:, 4].astype(int), features)
+    features, unit_m = np.hstack([_own_features(scan, view)[detection], features]), np.ones((len(found), 2))
+    if not scan.has_lidar:
+        unit_m[:, 0] = np.hypot(*(found[:, 1:3] - view.eye_m[:2]).T) / np.where(found[:, 4], 60, 20) + 0.4
+        features = np.hstack([features, _camera_features(scan, view, detection, found[:, 1:3])])
+    features = features.clip(-6, 6).astype(np.float32)
+    return Candidates(detection, found[:, 1:3], found[:, 3], found[:, 4].astype(int), unit_m, features)

@@ -9,17 +9,17 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from .frustums import FEATURES
+from .frustums import CAMERA_FEATURES, FEATURES
 
 WEIGHTS = Path(__file__).parents[1] / "denoiser" / "weights" / "lifter.safetensors"
-# Outputs. Offsets are along and across the ray; the axis is the cosine and sine of twice the yaw from the ray; the
-# size is the logarithm of its ratio to the detected class's.
+# Outputs. Offsets are along and across the ray, in the candidate's unit; the axis is the cosine and sine of twice
+# the yaw from the ray; the size is the logarithm of its ratio to the detected class's.
 RIGHT, OFFSET, LOG_STD, AXIS, SIZE = 0, slice(1, 3), slice(3, 5), slice(5, 7), slice(7, 10)
 
 
 class Lifter(nn.Sequential):
-    def __init__(self, width: int = 128) -> None:
-        hidden = [layer for inputs in (FEATURES, width, width) for layer in (nn.Linear(inputs, width), nn.SiLU())]
+    def __init__(self, features: int, width: int = 128) -> None:
+        hidden = [layer for inputs in (features, width, width) for layer in (nn.Linear(inputs, width), nn.SiLU())]
         super().__init__(*hidden, nn.Linear(width, 10))
 
     def loss(
@@ -36,8 +36,16 @@ class Lifter(nn.Sequential):
         return judged + 0.3 * placed.mean() + 0.5 * shaped  # type: ignore[no-any-return]
 
 
+class Lifters(nn.Module):
+    """One for frames with LiDAR, and one for those without."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lidar, self.camera = Lifter(FEATURES), Lifter(CAMERA_FEATURES)
+
+
 @cache
-def shipped_lifter() -> Lifter:
-    lifter = Lifter().eval()
-    lifter.load_state_dict(load_file(WEIGHTS))
-    return lifter
+def shipped_lifters() -> Lifters:
+    lifters = Lifters().eval()
+    lifters.load_state_dict(load_file(WEIGHTS))
+    return lifters

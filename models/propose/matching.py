@@ -21,9 +21,10 @@ _SILHOUETTE = np.array([[0.92, 0.88, 0.92], [0.7, 0.65, 0.95], [0.9, 0.6, 0.9]])
 @dataclass(frozen=True)
 class Matches(Table):
     view: Int[ndarray, " n"]  # the frame's best view of the box among those with detections, or -1
+    detection: Int[ndarray, " n"]  # the index in that view of the one that belongs to this box and no other, or -1
     projected_px: Float[ndarray, "n 4"]
     detected_px: Float[ndarray, "n 4"]
-    score: Float[ndarray, " n"]  # of the detection that belongs to this box and no other, or 0
+    score: Float[ndarray, " n"]  # of that detection, or 0
     category: Int[ndarray, " n"]
     iou: Float[ndarray, " n"]
     best_iou: Float[ndarray, " n"]  # with any confident detection of its family
@@ -31,7 +32,7 @@ class Matches(Table):
     hidden: Float[ndarray, " n"]  # the share that a nearer detection covers
 
 
-def _match(slots: Slots, view: View, index: int) -> tuple[Int[ndarray, " m"], Matches]:
+def _match(slots: Slots, claim: ndarray, view: View, index: int) -> tuple[Int[ndarray, " m"], Matches]:
     assert view.detections is not None
     family, found, limits = family_of(slots.category), view.detections, [view.image.width, view.image.height] * 2
     centre = slots.centre_m + np.pad(slots.velocity_mps * view.delay_s, ((0, 0), (0, 1)))
@@ -46,7 +47,7 @@ def _match(slots: Slots, view: View, index: int) -> tuple[Int[ndarray, " m"], Ma
     iou, covered = overlaps_2d(boxes, found.xyxy_px)
     theirs = tax.FAMILY[found.category]
     own = iou * (family == theirs) * (iou > _LEAST_IOU)
-    i, j = linear_sum_assignment(own**2 * found.score**2, maximize=True)
+    i, j = linear_sum_assignment(own**2 * found.score**2 * claim[rows, None], maximize=True)
     i, j = i[own[i, j] > 0], j[own[i, j] > 0]
     detected, score, category, overlap = boxes.copy(), np.zeros(n), np.zeros(n, int), np.zeros(n)
     detected[i], score[i], category[i], overlap[i] = found.xyxy_px[j], found.score[j], found.category[j], own[i, j]
@@ -54,21 +55,31 @@ def _match(slots: Slots, view: View, index: int) -> tuple[Int[ndarray, " m"], Ma
     nearer[i, j] = False
     kin = iou * (family + theirs == tax.PERSON + tax.CYCLE)
     best = [(part * found.score).max(1, initial=0) for part in (own, kin, covered * nearer)]
-    return rows, Matches(np.full(n, index), boxes, detected, score, category, overlap, *best)
+    detection = np.full(n, -1)
+    detection[i] = j
+    return rows, Matches(np.full(n, index), detection, boxes, detected, score, category, overlap, *best)
 
 
 def match_views(slots: Slots, scans: list[Scan]) -> Matches:
     n = len(slots)
     result = Matches(
-        np.full(n, -1), np.zeros((n, 4)), np.zeros((n, 4)), np.zeros(n), np.zeros(n, int), *np.zeros((4, n))
+        np.full(n, -1),
+        np.full(n, -1),
+        np.zeros((n, 4)),
+        np.zeros((n, 4)),
+        np.zeros(n),
+        np.zeros(n, int),
+        *np.zeros((4, n)),
     )
     merit = np.zeros(n)
     for in_frame in groups(slots.frame):
-        present = slots[in_frame]
-        for index, view in enumerate(scans[present.frame[0]].views):
+        present, scan = slots[in_frame], scans[slots.frame[in_frame[0]]]
+        # Without LiDAR a 2D box is all that a track has, and a ghost on the same ray must not take it.
+        claim = np.ones(len(present)) if scan.has_lidar else np.sqrt(present.score + 0.01)
+        for index, view in enumerate(scan.views):
             if view.detections is None:
                 continue
-            rows, matches = _match(present, view, index)
+            rows, matches = _match(present, claim, view, index)
             # A view that shows the whole object beats one that cuts it off.
             width = (matches.projected_px[:, 2] - matches.projected_px[:, 0]) / view.image.intrinsics[0, 0]
             worth = width * (0.1 + matches.score * matches.iou)

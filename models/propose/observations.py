@@ -7,17 +7,18 @@ import torch
 from jaxtyping import Float, Int
 from numpy import ndarray
 from scipy import ndimage
-from scipy.special import logit
+from scipy.special import expit, logit
 
 from .. import taxonomy as tax
 from ..geometry import turn
 from ..table import Table
 from . import lifter as lf
+from .appearance import LOOK
 from .frustums import candidates
 from .scans import EMPTY, HEIGHT, TAKEN, Scan
 from .slots import Slots
 
-LIFTED, CLUSTER, GIVEN = range(3)
+LIFTED, CLUSTER, GIVEN, GUESSED = range(4)  # the last is lifted without LiDAR
 _LEAST_LOGIT = -3.0
 _CLUSTER_CELL_M = 0.3
 _GIVEN_LOG_ODDS = 0.7  # of a user's box with a score of one half
@@ -34,6 +35,7 @@ class Observations(Table):
     covariance: Float[ndarray, "n 3"]  # xx, xy, yy
     axis: Float[ndarray, "n 2"]  # cosine and sine of twice the yaw, shortened by doubt
     size_m: Float[ndarray, "n 3"]
+    look: Float[ndarray, "n look"]  # zero where it is not known
 
 
 @dataclass(frozen=True)
@@ -68,12 +70,13 @@ def _plain(
 ) -> Observations:
     n = len(xy_m)
     source, covariance = -1 - kind - 3 * np.arange(n), std_m[:, None] ** 2 * [1, 0, 1]
-    return Observations(frame, np.full(n, kind), source, category, odds, xy_m, covariance, np.zeros((n, 2)), size_m)
+    shape = np.zeros((n, 2)), size_m, np.zeros((n, LOOK))
+    return Observations(frame, np.full(n, kind), source, category, odds, xy_m, covariance, *shape)
 
 
 def _walkers(index: int, scan: Scan) -> Observations:
     """Clusters of a person's size. They carry a track through frames in which no camera finds it."""
-    found = clusters(scan.points[scan.points[:, HEIGHT] < 2.6], _CLUSTER_CELL_M)
+    found = clusters(scan.points[(scan.points[:, HEIGHT] < 2.6) & scan.has_lidar], _CLUSTER_CELL_M)
     found = found[(found.span_m < 1.1) & (found.top_m > 0.5) & (found.top_m < 2.15) & (found.transience > -0.45)]
     away = found.xy_m - scan.eye_m[:2]
     centre, n = found.xy_m + 0.1 * away / np.linalg.norm(away, axis=1, keepdims=True), len(found)
@@ -82,15 +85,15 @@ def _walkers(index: int, scan: Scan) -> Observations:
     return _plain(np.full(n, index), CLUSTER, category, odds, centre, np.full(n, 0.17), tax.TYPICAL_SIZE_M[category])
 
 
-def _lifted(index: int, scan: Scan, lifter: lf.Lifter) -> list[Observations]:
-    parts, sources = [], 0
-    for view in scan.views:
+def _lifted(index: int, scan: Scan, lifters: lf.Lifters) -> list[Observations]:
+    parts, sources, lifter = [], 0, lifters.lidar if scan.has_lidar else lifters.camera
+    for number, view in enumerate(scan.views):
         if not view.detections:
             continue
         found = candidates(scan, view)
         with torch.inference_mode():
             out = lifter(torch.from_numpy(found.features)).numpy().astype(float)
-        along, across = np.exp(2 * out[:, lf.LOG_STD].clip(-3, 3)).T * 1.4
+        along, across = np.square(np.exp(out[:, lf.LOG_STD].clip(-3, 3)) * found.unit_m).T * 1.4
         cos, sin, category = (
             np.cos(found.bearing_rad),
             np.sin(found.bearing_rad),
@@ -98,27 +101,35 @@ def _lifted(index: int, scan: Scan, lifter: lf.Lifter) -> list[Observations]:
         )
         lifted = Observations(
             np.full(len(found), index),
-            np.full(len(found), LIFTED),
+            np.full(len(found), LIFTED if scan.has_lidar else GUESSED),
             found.detection + sources,
             category,
             out[:, lf.RIGHT],
-            found.seed_m + turn(out[:, lf.OFFSET], found.bearing_rad),
+            found.seed_m + turn(out[:, lf.OFFSET] * found.unit_m, found.bearing_rad),
             np.stack(
                 [along * cos**2 + across * sin**2, (along - across) * cos * sin, along * sin**2 + across * cos**2], 1
             ),
             turn(out[:, lf.AXIS], 2 * found.bearing_rad),
             tax.TYPICAL_SIZE_M[category] * np.exp(out[:, lf.SIZE].clip(-1, 1)),
+            np.zeros((len(found), LOOK)) if view.looks is None else view.looks[found.detection],
         )
         # A camera that sees the ego's own bonnet reports a car there.
         reach = np.linalg.norm(lifted.xy_m - scan.eye_m[:2], axis=1)
         parts.append(lifted[(lifted.logit > _LEAST_LOGIT) & (reach > 2.2) & (reach < tax.LABEL_RANGE_M + 10)])
+        if not scan.has_lidar:
+            fixes = np.zeros((len(view.detections), 3))
+            rows = np.argsort(lifted.logit)
+            rows = rows[found.num_points[rows] > 0]  # the likeliest group of each detection's points is written last
+            away = np.linalg.norm(lifted.xy_m - view.eye_m[:2], axis=1)
+            fixes[found.detection[rows]] = np.column_stack([away, np.sqrt(along), expit(lifted.logit)])[rows]
+            scan.views[number] = replace(view, fixes=fixes)
         sources += len(view.detections)
     return parts
 
 
-def observe(scans: list[Scan], given: Slots, lifter: lf.Lifter) -> Observations:
-    """All observations, by frame."""
-    parts = [part for i, scan in enumerate(scans) for part in (_walkers(i, scan), *_lifted(i, scan, lifter))]
+def observe(scans: list[Scan], given: Slots, lifters: lf.Lifters) -> Observations:
+    """All observations, by frame. The views of frames without LiDAR also get their `fixes`."""
+    parts = [part for i, scan in enumerate(scans) for part in (_walkers(i, scan), *_lifted(i, scan, lifters))]
     odds, std = (
         logit(given.score.clip(0.02, 0.98)) * 1.5 + _GIVEN_LOG_ODDS,
         (0.1 + 0.04 * given.size_m[:, 0]) * (1.8 - given.score),

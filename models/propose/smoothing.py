@@ -8,14 +8,14 @@ from scipy.linalg import solveh_banded
 
 
 @njit(cache=True)
-def _normal_equations(
-    times: ndarray, xy: ndarray, information: ndarray, acceleration: float
+def normal_equations(
+    times: ndarray, xy: ndarray, information: ndarray, acceleration: float, slowness: ndarray
 ) -> tuple[ndarray, ndarray]:
-    """In lower banded form, over (x, y, vx, vy) of each time."""
+    """In lower banded form, over (x, y, vx, vy) of each time. `slowness` is the information that it is at rest."""
     bands, right = np.zeros((7, 4 * len(times))), np.zeros(4 * len(times))
     for i in range(len(times)):
         a, b, c = information[i]
-        bands[0, 4 * i : 4 * i + 4] += np.array([a + 1e-6, c + 1e-6, 4e-3, 4e-3])
+        bands[0, 4 * i : 4 * i + 4] += np.array([a + 1e-6, c + 1e-6, slowness[i], slowness[i]])
         bands[1, 4 * i] += b
         right[4 * i], right[4 * i + 1] = (a + 1e-6) * xy[i, 0] + b * xy[i, 1], b * xy[i, 0] + (c + 1e-6) * xy[i, 1]
         if i + 1 < len(times):
@@ -35,6 +35,15 @@ def _normal_equations(
                             acceleration * dt**3
                         )
     return bands, right
+
+
+def roughness(
+    times_s: Float[ndarray, " n"], xy_m: Float[ndarray, "n 2"], velocity_mps: Float[ndarray, "n 2"], acceleration: float
+) -> Float[ndarray, " n"]:
+    """The negative log likelihood of each step of a path under random acceleration."""
+    dt = np.maximum(np.diff(times_s), 0.01)[:, None]
+    slip = np.diff(xy_m, axis=0) - dt * (velocity_mps[1:] + velocity_mps[:-1]) / 2
+    return np.append((12 * slip**2 / dt**3 + np.diff(velocity_mps, axis=0) ** 2 / dt).sum(1) / (2 * acceleration), 0)
 
 
 def _trust(residual: Float[ndarray, "n 2"], information: Float[ndarray, "n 3"]) -> Float[ndarray, "n 1"]:
@@ -64,7 +73,9 @@ def smooth_path(
     """
     middle, trust = xy_m.mean(0), np.ones((len(xy_m), 1))
     for _ in range(3):
-        bands, right = _normal_equations(times_s, xy_m - middle, information * trust, acceleration)
+        bands, right = normal_equations(
+            times_s, xy_m - middle, information * trust, acceleration, np.full(len(xy_m), 4e-3)
+        )
         if velocity is not None:
             bands[0].reshape(-1, 4)[:, 2:] += velocity[:, 2:]
             right.reshape(-1, 4)[:, 2:] += velocity[:, :2] * velocity[:, 2:]

@@ -4,8 +4,10 @@ The rates follow DETR-R50 on real drives. Large, clear objects score above 0.99.
 are missed for many frames in a row. Boxes hug the visible part. Most boxes under 0.8 are duplicates or clutter.
 """
 
+from dataclasses import dataclass, replace
+
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from numpy import ndarray
 from numpy.random import Generator
 from scipy.special import expit
@@ -33,20 +35,34 @@ _CONFUSION = np.array(
 )
 
 
+# By family, how far a detector habitually draws the sides, top and bottom inside the outline, as shares of the box.
+_HABIT, _HABIT_SPREAD = np.array([[0, 0, -0.005], [0, 0.005, 0.035], [0, 0, 0.01]]), np.array([0.012, 0.012, 0.02])
+
+
+@dataclass(frozen=True)
+class Sightings(Detections):
+    body: Int[ndarray, " n"]  # the one that each shows, or -1
+
+
 class NoisyDetector:
     """Sees targets: the labelled objects, riders apart from what they ride, and clutter that resembles something."""
 
     def __init__(self, world: World, rng: Generator) -> None:
         self.world, self.rng = world, rng
         self.skill, self.jitter, self.noisiness = rng.normal(0, 0.6), rng.uniform(0.7, 1.4), rng.uniform(0.4, 2.0)
-        targets = []
+        habits, targets = rng.normal(_HABIT, _HABIT_SPREAD * [[1], [2], [2]] ** np.array([1, 0, 0])), []
+        self.shadow = rng.uniform(0, 0.15)  # up to this share of its height, the shadow under a vehicle is taken for it
         for body, shape in enumerate(world.street.shapes):
             solids = world.solids[world.first_solid[body] : world.first_solid[body + 1]]
             if shape.category >= 0:
                 classes = _CONFUSION[shape.category] if shape.looks_like < 0 else np.array([0.45, 0.53, 0.02, 0, 0, 0])
                 tall_car = shape.category == tax.CAR and shape.size_m[2] > 1.9
                 classes = np.array([0.7, 0.28, 0.02, 0, 0, 0]) if tall_car else classes
-                targets.append((body, self._probes(solids[: shape.rider_from]), classes, rng.normal(0, 0.8)))
+                probes = self._probes(solids[: shape.rider_from])
+                if tax.FAMILY[shape.category] == tax.VEHICLE:
+                    underside = np.array([[0.31, 0.45, 0], [0.46, 0.35, self.shadow]]) * shape.size_m
+                    probes[-8:] = (underside[:, None] * CORNER_SIGNS[1::2]).reshape(8, 3)
+                targets.append((body, probes, classes, rng.normal(0, 0.8)))
                 if shape.rider_from:
                     targets.append((body, self._probes(solids[shape.rider_from :]), _CONFUSION[tax.PEDESTRIAN], 0.0))
                 elif shape.category == tax.PEDESTRIAN and rng.random() < 0.2 * self.noisiness:
@@ -64,6 +80,8 @@ class NoisyDetector:
         # The mistakes about one object repeat from frame to frame.
         self.classes = np.cumsum([rng.dirichlet(3 * target[2] + 1e-4) for target in targets], axis=-1).reshape(-1, 6)
         self.ease = np.array([target[3] for target in targets])
+        family = tax.FAMILY[np.array([target[2].argmax() for target in targets], int)]
+        self.inset = rng.normal(habits[family], _HABIT_SPREAD)[:, [0, 1, 0, 2]] * [1, 1, -1, -1]
 
     def _probes(self, solids: ndarray) -> Float[ndarray, "probes 3"]:
         """Points in the solids: the outermost corners in 14 directions, and the rest spread through their bulk."""
@@ -82,7 +100,7 @@ class NoisyDetector:
             [outermost, np.einsum("nc,ncd->nd", self.rng.dirichlet([0.25] * 8, len(chosen)), corners[chosen])]
         )
 
-    def __call__(self, camera: Camera, world_from_camera: Pose, time_s: float) -> Detections:
+    def __call__(self, camera: Camera, world_from_camera: Pose, time_s: float) -> Sightings:
         rng, bodies, origin = self.rng, self.world.bodies(time_s), world_from_camera[:3, 3].copy()
         camera_from_world, limits = np.linalg.inv(world_from_camera), np.array([camera.width, camera.height])
         x, _, z = transform(camera_from_world, bodies.base_m[self.body]).T
@@ -115,27 +133,28 @@ class NoisyDetector:
         logit = np.minimum(2.1 * octaves, 6.2) + 2.0 * np.log(visible) + self.ease[near] + self.skill
         logit += rng.normal(0, 1.0, len(near))
         found = rng.random(len(near)) < 0.98 * expit(1.0 * logit + 0.6)
-        true = Detections(xyxy, category, expit(logit))[found]
+        inset = self.inset[near] * np.tile(xyxy[:, 2:] - xyxy[:, :2], 2) * (xyxy > 0) * (xyxy < np.tile(limits, 2))
+        true = Sightings(xyxy + inset, category, expit(logit), self.body[near])[found]
         spread = self.jitter * (0.025 + 0.1 * (1 - true.score) + 0.04 * (1 - visible[found]))
         doubled = (
             true[rng.integers(len(true), size=rng.poisson(0.55 * self.noisiness * len(true)))] if len(true) else true
         )
         doubled = doubled[rng.random(len(doubled)) < 1.35 - doubled.score**8]
         parts = [self._shaken(true, spread, camera), self._doubts(self._shaken(doubled, np.array(0.25), camera))]
-        result = Detections.concatenate([*parts, self._doubts(self._fused(true)), self._doubts(self._phantoms(camera))])
-        result = Detections(
-            np.clip(result.xyxy_px, 0, np.tile(limits, 2)).astype(np.float32), result.category, result.score
-        )
+        result = Sightings.concatenate([*parts, self._doubts(self._fused(true)), self._doubts(self._phantoms(camera))])
+        result = replace(result, xyxy_px=np.clip(result.xyxy_px, 0, np.tile(limits, 2)).astype(np.float32))
         return result[(result.score > 0.2) & (result.xyxy_px[:, 2:] - result.xyxy_px[:, :2] > 1).all(1)]
 
-    def _shaken(self, boxes: Detections, spread: ndarray, camera: Camera) -> Detections:
+    def _shaken(self, boxes: Sightings, spread: ndarray, camera: Camera) -> Sightings:
         size = np.tile(boxes.xyxy_px[:, 2:] - boxes.xyxy_px[:, :2], 2)
         floor_px = np.array([1.6, 1.1, 1.6, 1.1]) * self.jitter * camera.width / _NETWORK_WIDTH_PX
         std = np.hypot(spread[..., None] * size * [1, 0.6, 1, 0.7], floor_px)
         noise = 0.8 * std * self.rng.standard_t(4, size.shape) + 0.4 * floor_px * [-1, -1, 1, 1]
-        return Detections(boxes.xyxy_px + noise, boxes.category, boxes.score)
+        # An edge that the image cuts off stays at its border.
+        noise *= (boxes.xyxy_px > 0) & (boxes.xyxy_px < [camera.width, camera.height] * 2)
+        return replace(boxes, xyxy_px=boxes.xyxy_px + noise)
 
-    def _fused(self, boxes: Detections) -> Detections:
+    def _fused(self, boxes: Sightings) -> Sightings:
         """One box around two objects that overlap in the image."""
         family = tax.FAMILY[boxes.category]
         touching = np.triu(overlaps_2d(boxes.xyxy_px, boxes.xyxy_px)[0] > 0.12, 1) & (family == family[:, None])
@@ -144,12 +163,12 @@ class NoisyDetector:
             np.minimum(boxes.xyxy_px[a, :2], boxes.xyxy_px[b, :2]),
             np.maximum(boxes.xyxy_px[a, 2:], boxes.xyxy_px[b, 2:]),
         )
-        return Detections(np.hstack([low, high]), boxes.category[a], boxes.score[a])
+        return replace(boxes[a], xyxy_px=np.hstack([low, high]))
 
-    def _doubts(self, boxes: Detections) -> Detections:
-        return Detections(boxes.xyxy_px, boxes.category, expit(self.rng.normal(-0.3, 1.2, len(boxes))))
+    def _doubts(self, boxes: Sightings) -> Sightings:
+        return replace(boxes, score=expit(self.rng.normal(-0.3, 1.2, len(boxes))))
 
-    def _phantoms(self, camera: Camera) -> Detections:
+    def _phantoms(self, camera: Camera) -> Sightings:
         """Boxes near the horizon on nothing in particular: posters, reflections, shadows."""
         rng = self.rng
         count = rng.poisson(3.0 * self.noisiness)
@@ -159,4 +178,4 @@ class NoisyDetector:
         centre = np.stack(
             [rng.uniform(0, camera.width, count), camera.height / 2 + height * rng.normal(0.25, 0.5, count)], 1
         )
-        return Detections(np.hstack([centre - half, centre + half]), category, np.zeros(count))
+        return Sightings(np.hstack([centre - half, centre + half]), category, np.zeros(count), np.full(count, -1))

@@ -13,8 +13,8 @@ from ..drive import DriveLog, Frame, Image, Points, Sweep
 from ..geometry import Pose, pose_from, transform, turn_yaw
 from ..points import count_inside
 from ..scene import Boxes, Detections
-from .detections import NoisyDetector
-from .rig import Rig, random_rig
+from .detections import NoisyDetector, Sightings
+from .rig import Camera, Rig, random_rig
 from .street import lay_out
 from .world import World
 
@@ -45,7 +45,7 @@ class SimulatedDrive:
 
     def true_pose(self, timestamp_ns: int) -> Pose:
         """The ego's pose in the simulated world's own axes, free of error."""
-        return self.world.ego_pose(self._time_s(timestamp_ns), self.rig.ego_height_m)
+        return self.world.ego_pose(self.time_s(timestamp_ns), self.rig.ego_height_m)
 
     def lane_lines(self) -> list[ndarray]:
         """The middle of the lane markings near the drive, in the log's world frame."""
@@ -53,11 +53,11 @@ class SimulatedDrive:
         lines = self.world.lane_lines(-40.0, driven_m + 40.0)
         return [transform(self._map_from_world, np.pad(line, ((0, 0), (0, 1))))[:, :2] for line in lines]
 
-    def _time_s(self, timestamp_ns: int) -> float:
+    def time_s(self, timestamp_ns: int) -> float:
         return (timestamp_ns - self._start_ns) * 1e-9
 
     def _logged_pose(self, timestamp_ns: int) -> Pose:
-        error = self._drift * np.sin(self._drift_rate * self._time_s(timestamp_ns) + self._drift_phase)
+        error = self._drift * np.sin(self._drift_rate * self.time_s(timestamp_ns) + self._drift_phase)
         pose = (
             self._map_from_world @ self.true_pose(timestamp_ns) @ pose_from(Rotation.from_rotvec(error[:3]), error[3:])
         )
@@ -74,32 +74,42 @@ class SimulatedDrive:
         sweep = Sweep("LIDAR_TOP", path, now, pose, self.rig.lidar.ego_from_lidar)
         return Frame(f"{self.seed}-{index:06}", now, pose, True, tuple(images), (sweep,))
 
-    def _view(self, image: Image) -> tuple:
+    def view(self, image: Image) -> tuple[Camera, Pose, float]:
+        """The camera, its true pose and the time."""
         camera = next(camera for camera in self.rig.cameras if camera.name == image.sensor)
-        return camera, self.true_pose(image.timestamp_ns) @ camera.ego_from_camera, self._time_s(image.timestamp_ns)
+        return camera, self.true_pose(image.timestamp_ns) @ camera.ego_from_camera, self.time_s(image.timestamp_ns)
 
     def pixels(self, image: Image) -> UInt8[ndarray, "height width 3"]:
-        return self.world.picture(*self._view(image))
+        return self.world.picture(*self.view(image))
 
     def points(self, sweep: Sweep) -> Points:
         now = sweep.timestamp_ns
         if now not in self._sweeps:
             seed = (self.seed * 7919 + now // 10**6) % 2**31
             pose = self.true_pose(now) @ sweep.ego_from_sensor
-            self._sweeps[now] = self.world.sweep(self.rig.lidar, pose, self._time_s(now), seed)
+            self._sweeps[now] = self.world.sweep(self.rig.lidar, pose, self.time_s(now), seed)
         return self._sweeps[now]
 
     @cached_property
-    def detections(self) -> dict[str, Detections]:
+    def _sightings(self) -> dict[str, Sightings]:
         detector = NoisyDetector(self.world, self._detector_rng)
-        return {image.path: detector(*self._view(image)) for frame in self.log.frames for image in frame.images}
+        return {image.path: detector(*self.view(image)) for frame in self.log.frames for image in frame.images}
+
+    @cached_property
+    def detections(self) -> dict[str, Detections]:
+        return {path: Detections(seen.xyxy_px, seen.category, seen.score) for path, seen in self._sightings.items()}
+
+    @cached_property
+    def shown(self) -> dict[str, ndarray]:
+        """The body that each detection shows, or -1."""
+        return {path: seen.body for path, seen in self._sightings.items()}
 
     @cached_property
     def truth(self) -> Boxes:
         return Boxes.concatenate([self._truth_of(index, frame) for index, frame in enumerate(self.log.frames)])
 
     def _truth_of(self, index: int, frame: Frame) -> Boxes:
-        world, time_s = self.world, self._time_s(frame.timestamp_ns)
+        world, time_s = self.world, self.time_s(frame.timestamp_ns)
         bodies, ego_from_world = world.bodies(time_s), np.linalg.inv(self.true_pose(frame.timestamp_ns))
         centre = transform(ego_from_world, bodies.base_m + world.size_m * [0, 0, 0.5])
         body = np.flatnonzero((world.category >= 0) & (np.hypot(*centre[:, :2].T) < _TRUTH_RANGE_M))

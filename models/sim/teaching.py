@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from jaxtyping import Float
@@ -12,9 +13,15 @@ from scipy.special import expit
 from .. import taxonomy as tax
 from ..drive import DriveLog
 from ..geometry import transform
+from ..propose.proposal import prepare
+from ..propose.scans import Scan
 from ..propose.slots import groups
 from ..scene import Boxes, Detections
+from ..video import Survey
 from .drive import SimulatedDrive, simulate
+from .video import simulated_looks, simulated_survey
+
+_WITHOUT_LIDAR, _LIDAR_FAILS = 0.4, 0.07  # shares of the lessons
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,12 @@ class Lesson:
     user_boxes: Boxes | None = None
     # Points on a true track's whole surface, in its box's frame. Without it, its own LiDAR points stand in.
     surface: Callable[[int], Float[ndarray, "n 3"]] | None = None
+    # In place of what the images of frames without LiDAR would give:
+    survey: Survey | None = None
+    looks: Mapping[str, ndarray] | None = None
+
+    def scans(self) -> list[Scan]:
+        return prepare(self.log, self.detections, self.survey, self.looks)
 
 
 def third_party_boxes(drive: SimulatedDrive, rng: Generator) -> Boxes:
@@ -44,6 +57,13 @@ def third_party_boxes(drive: SimulatedDrive, rng: Generator) -> Boxes:
         names, yaw = np.array(tax.CLASSES)[decoy_class[chosen]], rng.uniform(0, 7, len(chosen))
         parts.append(Boxes.of(np.full(len(chosen), index), names, centre, size, yaw, track=chosen))
     boxes = Boxes.concatenate(parts)
+    # A second, weaker box often lies beside the first, above all on people.
+    doubled = np.flatnonzero(rng.random(len(boxes)) < np.where(boxes.size_m[:, 0] < 2.5, 0.2, 0.04))
+    echoes = boxes[doubled]
+    aside = rng.normal(0, 0.4, (len(echoes), 3)) * np.sqrt(echoes.size_m[:, :1]) * [1, 1, 0]
+    boxes = Boxes.concatenate(
+        [boxes, replace(echoes, centre_m=echoes.centre_m + aside, num_points=echoes.num_points * 0)]
+    )
     n, points = len(boxes), boxes.num_points.clip(0)
     habit = rng.normal(0, 1, (len(world.category), 7))[boxes.track]
     noise = 0.6 * habit + 0.7 * rng.standard_t(4, (n, 7))
@@ -82,21 +102,30 @@ def _as_annotated(truth: Boxes, rng: Generator) -> Boxes:
 def lesson(seed: int) -> Lesson:
     rng = np.random.default_rng([seed, 1])
     rate_hz = rng.choice([1.0, 2.0, 5.0, 10.0], p=[0.03, 0.67, 0.15, 0.15])
-    drive = simulate(seed, int(rng.choice([3, 14, 20, 32], p=[0.03, 0.42, 0.4, 0.15])), rate_hz)
+    lidar = rng.choice(
+        ["absent", "fails", "works"], p=[_WITHOUT_LIDAR, _LIDAR_FAILS, 1 - _WITHOUT_LIDAR - _LIDAR_FAILS]
+    )
+    # Cameras need a longer stretch of road, to see things from several sides.
+    lengths = [0.03, 0.42, 0.4, 0.15] if lidar == "works" else [0.03, 0.17, 0.45, 0.35]
+    drive = simulate(seed, int(rng.choice([3, 14, 20, 32], p=lengths)), rate_hz)
     frames, detections = list(drive.log.frames), dict(drive.detections)
-    if rng.random() < 0.07:  # no LiDAR, or one that fails on the way
-        failed = rng.choice([0, rng.integers(len(frames))])
-        frames[failed:] = [replace(frame, sweeps=()) for frame in frames[failed:]]
-    if rate_hz > 2 and rng.random() < 0.5:  # sweeps between keyframes, whose images are not looked at
+    if lidar != "works":
+        first, end = rng.integers(len(frames)) * (lidar == "fails"), len(frames)
+        first, end = (0, first + 1) if first and rng.random() < 0.3 else (first, end)
+        frames[first:end] = [replace(frame, sweeps=()) for frame in frames[first:end]]
+    elif rate_hz > 2 and rng.random() < 0.5:  # sweeps between keyframes, whose images are not looked at
         stride = round(rate_hz / 2)
         frames = [
             frame if index % stride == 0 else replace(frame, images=(), is_key=False)
             for index, frame in enumerate(frames)
         ]
-    user_boxes = third_party_boxes(drive, rng) if rng.random() < 0.22 else None
+    user_boxes = third_party_boxes(drive, rng) if rng.random() < (0.25 if lidar == "works" else 0.08) else None
     if user_boxes:
         user_boxes = user_boxes[np.array([frame.is_key for frame in frames])[user_boxes.frame]]
     log = replace(drive.log, frames=tuple(frames))
+    truth, surface = _as_annotated(drive.truth, rng), partial(drive.world.surface, count=3000, seed=seed)
+    if lidar == "works":
+        return Lesson(log, detections, truth, user_boxes, surface)
     return Lesson(
-        log, detections, _as_annotated(drive.truth, rng), user_boxes, lambda body: drive.world.surface(body, 3000, seed)
+        log, detections, truth, user_boxes, surface, simulated_survey(drive, log, rng), simulated_looks(drive, rng)
     )

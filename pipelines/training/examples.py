@@ -19,7 +19,8 @@ from ...models.denoiser.evidence import Evidence, gather_evidence
 from ...models.denoiser.objective import BatchTargets, Targets, targets_for
 from ...models.denoiser.sampling import starting_slots
 from ...models.geometry import turn
-from ...models.propose import Draft, propose
+from ...models.propose import Draft
+from ...models.propose.proposal import propose_from
 from ...models.propose.slots import Slots
 from ...models.sim.teaching import Lesson
 
@@ -61,12 +62,12 @@ class Examples:
         evidence, targets = ([arrays[field.name] for field in fields(kind)] for kind in (Evidence, Targets))
         return cls(Evidence(*evidence), Targets(*targets), arrays["shapes"])
 
-    def targets_of(self, windows: ndarray, device: torch.device) -> tuple[BatchTargets, ndarray]:
+    def targets_of(self, windows: ndarray) -> tuple[BatchTargets, ndarray]:
         """The targets of a batch, and the shape of each window's object, or -1."""
         chosen = self.targets[windows.ravel()]
         body = np.where(windows >= 0, chosen.body.reshape(windows.shape), -1)
         columns = body.ravel() >= 0, chosen.box, chosen.category, chosen.attribute, chosen.velocity_mps
-        tensors = (torch.from_numpy(column).unflatten(0, windows.shape).to(device) for column in columns)
+        tensors = (torch.from_numpy(column).unflatten(0, windows.shape) for column in columns)
         return BatchTargets(*tensors), body.max(1)
 
 
@@ -88,7 +89,7 @@ def examples_of(
     lesson: Lesson, drafter: Denoiser | None, later_step: int, image_encoder: "ImageEncoder | None" = None
 ) -> Examples | None:
     """The log's proposals, the slots that `drafter` makes of them in some steps, and those slots shaken."""
-    draft = propose(lesson.log, lesson.detections, lesson.user_boxes)
+    draft = propose_from(lesson.log, lesson.scans(), lesson.user_boxes)
     truth, stages = Slots.from_boxes(lesson.truth, draft.scans, tax.CLASSES), [starting_slots(draft)]
     if drafter:
         stages += [slots for slots, _ in islice(drafter.trajectory(draft, stages[0]), later_step)][-1:]
@@ -105,7 +106,7 @@ def examples_of(
             evidence, matches = gather_evidence(draft, slots)
             if image_encoder:
                 evidence = replace(evidence, image=image_encoder(draft, slots, matches, images))
-            parts.append(Examples(evidence, targets_for(slots, truth), np.zeros(0)))
+            parts.append(Examples(evidence, targets_for(slots, truth, draft.scans), np.zeros(0)))
     if not parts:
         return None
     joined = Examples.concatenate(parts)

@@ -1,25 +1,30 @@
 """Fills a folder with training examples, from the simulator or from a source's own annotations."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from multiprocessing import get_context
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from ...models.denoiser import Denoiser
 from ...models.sim.teaching import Lesson, lesson
 from ...storage.digest import digest
+from ...storage.errors import BadInput
+from ...storage.output import Output
 from ..job import Job
 from ..plan import Plan
+from ..review import reviewed_truth
 from ..task import Outcome
 from ..worker import Worker
 from .examples import examples_of
 
 if TYPE_CHECKING:
     from ...models.denoiser.image_features import ImageEncoder
+
+Result = TypeVar("Result")
 
 
 @cache
@@ -47,25 +52,39 @@ def _simulate(folder: Path, drafter: Path | None, encoder: str | None, seed: int
     return path
 
 
+def on_all_cores(work: Callable[[int], Result], seeds: Sequence[int]) -> Iterator[Result]:
+    with ProcessPoolExecutor(torch.get_num_threads(), get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        yield from pool.map(work, seeds)
+
+
 def simulate_examples(folder: Path, seeds: Sequence[int], drafter: Path | None, encoder: str | None) -> Iterator[Path]:
     """A file for each seed, made on all cores. Files that are there already are kept."""
     folder.mkdir(parents=True, exist_ok=True)
-    with ProcessPoolExecutor(torch.get_num_threads(), get_context("spawn"), torch.set_num_threads, (1,)) as pool:
-        yield from pool.map(partial(_simulate, folder, drafter, encoder), seeds)
+    return on_all_cores(partial(_simulate, folder, drafter, encoder), seeds)
 
 
-def source_examples(folder: Path, plan: Plan, drafter: Path | None, encoder: str | None) -> Iterator[Path | Outcome]:
-    """A file for each annotated log, or why there is none."""
+def source_examples(
+    folder: Path, plan: Plan, drafter: Path | None, encoder: str | None, reviewed: Output | None
+) -> Iterator[Path | Outcome]:
+    """A file for each annotated log, or why there is none. The truth is the source's, or that of `reviewed`."""
     folder.mkdir(parents=True, exist_ok=True)
     worker, making = Worker(plan.recipe), plan.recipe.making.model_dump(exclude={"filter_settings"})
     for number, job in enumerate(plan.steps()):
         if not isinstance(job, Job):
             yield job
             continue
-        path = folder / f"{digest(job.log_id, job.stamp_key, job.supplied_key, making, encoder)[:24]}.safetensors"
+        manifest = reviewed.manifest(job.log_id) if reviewed else None
+        key = digest(job.log_id, job.stamp_key, job.supplied_key, making, encoder, manifest and manifest.current)
+        path = folder / f"{key[:24]}.safetensors"
         if not path.exists():
             log, detections, user_boxes = worker.evidence(job)
-            truth = plan.source.truth(log)
+            try:
+                truth = reviewed_truth(reviewed, log) if reviewed else plan.source.truth(log)
+            except BadInput as error:
+                if not reviewed:
+                    raise
+                yield Outcome(job.log_id, "skipped", str(error))
+                continue
             examples = examples_of(
                 Lesson(log, detections, truth, user_boxes),
                 _drafter(drafter) if drafter else None,

@@ -7,12 +7,13 @@ from numpy import ndarray
 from ...models import taxonomy as tax
 from ...models.geometry import box_corners, overlaps_2d, project, transform, turn
 from ...models.propose.frustums import candidates
-from ...models.propose.lifter import Lifter
-from ...models.propose.scans import Scan, View, scan_log
+from ...models.propose.lifter import Lifter, Lifters
+from ...models.propose.scans import Scan, View
 from ...models.propose.slots import Slots
-from ...models.sim.teaching import Lesson
+from ...models.sim.teaching import Lesson, lesson
 
 Examples = tuple[ndarray, ...]  # features, whether the place is right, and regression targets
+_NOISE = 0.05
 
 
 def _view_examples(scan: Scan, view: View, truth: Slots) -> Examples:
@@ -32,12 +33,21 @@ def _view_examples(scan: Scan, view: View, truth: Slots) -> Examples:
     reach = np.linalg.norm(found.seed_m - view.eye_m[:2], axis=1, keepdims=True)
     shown = iou * related
     about = (np.linalg.norm(away, axis=-1) < 0.25 * reach) & (shown == shown.max(1, keepdims=True)) & (iou > 0.3)
+    if not scan.has_lidar:  # the guess need not be close, but only an object's best 2D box counts
+        merit = shown * detected.score[:, None] ** 2
+        about = (
+            (np.linalg.norm(away, axis=-1) < 0.6 * reach + 2)
+            & (merit == merit.max(0, initial=0))
+            & (iou > 0.25)
+            & (covered > 0.6)
+        )
+        on_it = about & (np.abs(turn(away, -truth.yaw_rad)) < truth.size_m[:, :2] / 2 + 0.4).all(-1)
     fit = shown * np.where(found.num_points[:, None] > 0, on_it & (iou > 0.15) & (covered > 0.5), about)
     best, right = truth[fit.argmax(1)], fit.max(1) > 0
     # Where some points are right, a guess without them has nothing to add.
     right &= (found.num_points > 0) | ~np.isin(found.detection, found.detection[right & (found.num_points > 0)])
     angle = 2 * (best.yaw_rad - found.bearing_rad)
-    offset = turn(best.centre_m[:, :2] - found.seed_m, -found.bearing_rad)
+    offset = turn(best.centre_m[:, :2] - found.seed_m, -found.bearing_rad) / found.unit_m
     target = np.column_stack(
         [offset, np.cos(angle), np.sin(angle), np.log(best.size_m / tax.TYPICAL_SIZE_M[detected.category])]
     )
@@ -45,7 +55,7 @@ def _view_examples(scan: Scan, view: View, truth: Slots) -> Examples:
 
 
 def lifter_examples(lesson: Lesson) -> list[Examples]:
-    scans = scan_log(lesson.log, lesson.detections)
+    scans = lesson.scans()
     truth = Slots.from_boxes(lesson.truth, scans, tax.CLASSES)
     return [
         _view_examples(scans[index], view, truth[truth.frame == index])
@@ -55,16 +65,29 @@ def lifter_examples(lesson: Lesson) -> list[Examples]:
     ]
 
 
-def train_lifter(examples: list[Examples], steps: int) -> Lifter:
+def simulated_places(seed: int) -> list[Examples]:
+    return lifter_examples(lesson(seed))
+
+
+def train_lifters(examples: list[Examples], steps: int) -> Lifters:
     torch.manual_seed(0)
+    lifters = Lifters()
+    for lifter in (lifters.lidar, lifters.camera):
+        if own := [part for part in examples if part[0].shape[1] == lifter[0].in_features]:
+            _train(lifter, own, steps)
+    return lifters.eval()
+
+
+def _train(lifter: Lifter, examples: list[Examples], steps: int) -> None:
     features, right, target = (torch.from_numpy(np.concatenate(column)) for column in zip(*examples, strict=True))
-    lifter = Lifter()
     optimiser = torch.optim.AdamW(lifter.parameters(), weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 5e-3, total_steps=steps, pct_start=0.1)
     for _ in range(steps):
         rows = torch.randint(len(features), (512,))
         optimiser.zero_grad()
-        lifter.loss(features[rows], right[rows], target[rows]).backward()
+        # Noise keeps it from recognising the few hundred rigs and streets that it has seen.
+        lifter.loss(
+            features[rows] + _NOISE * torch.randn(len(rows), features.shape[1]), right[rows], target[rows]
+        ).backward()
         optimiser.step()
         schedule.step()
-    return lifter.eval()

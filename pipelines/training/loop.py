@@ -3,28 +3,28 @@
 import json
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy import ndarray
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from ...models.denoiser.augmentation import augment
-from ...models.denoiser.checkpoint import save_network
+from ...models.denoiser.checkpoint import load_network, save_network
 from ...models.denoiser.config import Architecture
-from ...models.denoiser.flow import add_noise, training_levels
+from ...models.denoiser.flow import add_noise, pure_without_lidar, training_levels
 from ...models.denoiser.network import Latents, Network
 from ...models.denoiser.objective import losses
-from ...models.denoiser.windows import Packer, cut_windows
+from ...models.denoiser.windows import cut_windows
 from .examples import Examples
+from .feed import feed
+from .state import load_state, save_state
 
 _LOG_EVERY, _SAVE_EVERY_S = 50, 120.0
-_SORTED_BATCHES = 24
-_SHORTEST_VEHICLE_M = 2.8
+_AUTOENCODER_TRACKS = 30_000
 
 
 @dataclass(frozen=True)
@@ -46,31 +46,19 @@ class Worker:
     report: Callable[[dict[str, float]], None] = lambda figures: None
 
 
-def _batches(examples: Examples, packer: Packer, size: int, rng: np.random.Generator) -> Iterator[ndarray]:
-    while True:
-        windows = rng.permutation(cut_windows(examples.evidence, int(rng.integers(1000))))
-        # Vehicles are the hardest to place, so their windows come up more often. The choice does not look at the
-        # truth, and so leaves the confidence calibrated.
-        small = examples.evidence.anchor[windows[:, 0], 3] < _SHORTEST_VEHICLE_M
-        empty = (examples.evidence.num_patches[windows] * (windows >= 0)).sum(1) < 2
-        windows = windows[(rng.random(len(windows)) < 0.5 ** (1 * small + empty)) | (len(windows) < 4 * size)]
-        for chunk in np.array_split(windows, max(len(windows) // (size * _SORTED_BATCHES), 1)):
-            batches = packer.batches(chunk[: len(chunk) // size * size or None], size)
-            yield from (batches[index] for index in rng.permutation(len(batches)))
-
-
 def _voxels(examples: Examples, bodies: ndarray, device: torch.device) -> Tensor:
     return torch.from_numpy(examples.shapes[bodies]).to(device) / 255
 
 
 def _fit_autoencoders(network: Network, examples: Examples, steps: int, device: torch.device) -> None:
-    rng, windows = np.random.default_rng(0), cut_windows(examples.evidence, 0)
+    rng = np.random.default_rng(0)
+    windows = cut_windows(examples.evidence, 0, rng.permutation(len(examples.evidence.rasters))[:_AUTOENCODER_TRACKS])
     parameters = [*network.box_autoencoder.parameters(), *network.shape_autoencoder.parameters()]
     optimiser = torch.optim.AdamW(parameters, weight_decay=0.0, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 5e-3, total_steps=steps + 10, pct_start=0.1)
     for _ in range(steps):
         chosen = windows[rng.integers(len(windows), size=48)]
-        target, _ = examples.targets_of(chosen, device)
+        target = examples.targets_of(chosen)[0].to(device)
         box, category = target.box.clone(), target.category
         # A quarter get any heading and any class, so that rare ones are coded as well as common ones.
         box[::4, :, 6] += 2 * np.pi * torch.rand(len(box[::4]), 1, device=device)
@@ -100,31 +88,6 @@ def _optimisers(network: Network) -> list[torch.optim.Optimizer]:
     ]
 
 
-def _save_state(path: Path, network: Network, optimisers: list[torch.optim.Optimizer], step: int) -> None:
-    tensors = {f"network/{name}": value for name, value in network.state_dict().items()} | {"step": torch.tensor(step)}
-    for index, optimiser in enumerate(optimisers):
-        state = optimiser.state_dict()["state"]
-        tensors |= {
-            f"{index}/{number}/{name}": value for number, values in state.items() for name, value in values.items()
-        }
-    save_file({name: value.contiguous() for name, value in tensors.items()}, path.with_suffix(".partial"))
-    path.with_suffix(".partial").replace(path)
-
-
-def _load_state(path: Path, network: Network, optimisers: list[torch.optim.Optimizer]) -> int:
-    tensors = load_file(path)
-    network.load_state_dict(
-        {name.removeprefix("network/"): value for name, value in tensors.items() if name.startswith("network/")}
-    )
-    for index, optimiser in enumerate(optimisers):
-        state: dict[int, dict[str, Tensor]] = defaultdict(dict)
-        for key in (key for key in tensors if key.startswith(f"{index}/")):
-            _, number, name = key.split("/")
-            state[int(number)][name] = tensors[key]
-        optimiser.load_state_dict(optimiser.state_dict() | {"state": dict(state)})
-    return int(tensors["step"])
-
-
 def train(
     examples: Examples,
     architecture: Architecture,
@@ -141,30 +104,29 @@ def train(
     device, state_path, first_step = worker.device, folder / "state.safetensors", 0
     network = Network(architecture).to(device)
     if start:
-        network.load_state_dict(load_file(start))
+        network.load_state_dict(load_network(start, device).state_dict())
     elif not state_path.exists():
         _fit_autoencoders(network, examples, schedule.autoencoder_steps, device)
     for autoencoder in (network.box_autoencoder, network.shape_autoencoder):
         autoencoder.requires_grad_(False)
     optimisers = _optimisers(network)
     if state_path.exists():
-        first_step = _load_state(state_path, network, optimisers)
-    model, packer = worker.wrap(network), Packer(examples.evidence)
+        first_step = load_state(state_path, network, optimisers)
+    model = worker.wrap(network)
     chunks = np.array_split(np.arange(len(examples.shapes)), len(examples.shapes) // 512 + 1)
     shapes = torch.cat([network.shape_autoencoder.encode(_voxels(examples, chunk, device)) for chunk in chunks])
     torch.manual_seed(first_step * 1000 + worker.rank)
-    batches = _batches(examples, packer, schedule.batch, np.random.default_rng([first_step, worker.rank]))
+    batches = feed(examples, schedule.batch, [first_step, worker.rank], device)
     folder.mkdir(parents=True, exist_ok=True)
     totals, started, saved = defaultdict[str, list[Tensor]](list), time.monotonic(), time.monotonic()
     for step in range(first_step, schedule.steps):
-        windows, progress = next(batches), step / schedule.steps
-        batch, (target, bodies) = packer.pack(windows).to(device), examples.targets_of(windows, device)
+        (batch, target, bodies), progress = next(batches), step / schedule.steps
         batch, target = augment(batch, target)
         # A slot without an object borrows another's latents, so that they do not give it away.
         box = torch.where(target.exists[..., None], target.box, target.box.roll(1, 0))
-        borrowed = np.where(bodies >= 0, bodies, np.roll(bodies, 1))
+        borrowed = torch.where(bodies >= 0, bodies, bodies.roll(1))
         clean = Latents(network.box_autoencoder.encode(box, target.category, batch.valid), shapes[borrowed])
-        sigma = training_levels(len(windows), progress, schedule.curriculum).to(device)
+        sigma = pure_without_lidar(batch, training_levels(len(bodies), progress, schedule.curriculum).to(device))
         parts = losses(batch, target, clean, model(batch, add_noise(clean, sigma), sigma), architecture.joint)
         torch.stack(list(parts.values())).sum().backward()
         nn.utils.clip_grad_norm_(network.parameters(), 2.0, foreach=True)
@@ -186,6 +148,6 @@ def train(
                 with (folder / "curves.jsonl").open("a") as curves:
                     print(json.dumps(figures), file=curves)
         if worker.rank == 0 and (time.monotonic() - saved > _SAVE_EVERY_S or step + 1 == schedule.steps):
-            _save_state(state_path, network, optimisers, step + 1)
+            save_state(state_path, network, optimisers, step + 1)
             save_network(network, folder / "weights.safetensors")
             saved = time.monotonic()

@@ -11,16 +11,16 @@ from safetensors.torch import save_file
 
 from ...models.denoiser.checkpoint import load_network
 from ...models.denoiser.config import PRESETS, Architecture
-from ...models.sim.teaching import lesson
+from ...models.denoiser.evidence import ROW_FEATURES
 from ...models.weights import weights_path
 from ...storage.errors import BadInput, reading
+from ...storage.output import Output
 from ..plan import Plan, Request
 from ..settings import load_settings
 from .curves import plot_curves
-from .distributed import train_on_ray
 from .examples import Examples
-from .lessons import image_encoder, simulate_examples, source_examples
-from .lifter import lifter_examples, train_lifter
+from .lessons import image_encoder, on_all_cores, simulate_examples, source_examples
+from .lifter import simulated_places, train_lifters
 from .loop import Schedule, Worker, train
 
 # The lifter's drives have seeds from 0, and the benchmarks' from a million.
@@ -43,13 +43,18 @@ def _fit(args: Namespace, files: list[Path], architecture: Architecture, schedul
         raise BadInput(f"{args.source or 'the simulation'}: gave no annotated log to train on")
     # A run that is cut off may go on, but only as the same run.
     folder.mkdir(parents=True, exist_ok=True)
-    run, record = asdict(architecture) | asdict(schedule), folder / "run.json"
-    if record.exists() and (
-        changed := [key for key, value in json.loads(record.read_text()).items() if run[key] != value]
-    ):
+    run, record = asdict(architecture) | asdict(schedule) | {"features": ROW_FEATURES}, folder / "run.json"
+    begun = json.loads(record.read_text()) if record.exists() else run
+    if begun.get("features") != ROW_FEATURES:
+        raise BadInput(
+            f"{folder}: holds a run of an earlier release; name another folder, and give its weights to --start"
+        )
+    if changed := [key for key, value in begun.items() if run[key] != value]:
         raise BadInput(f"{folder}: holds a run with another {changed[0]}; name another folder")
     record.write_text(json.dumps(run, indent=1))
     if args.workers or args.ray:
+        from .distributed import train_on_ray  # one machine can train without Ray
+
         print(f"Training on Ray; the losses go to {folder / 'curves.jsonl'}", flush=True)
         train_on_ray(files, architecture, schedule, folder, args.start, args.workers or 1, args.ray)
     else:
@@ -78,7 +83,10 @@ def _simulated(args: Namespace, architecture: Architecture, schedule: Schedule, 
         drafter = args.start
     elif not drafter.with_name("curves.png").exists():  # the last file that a run writes
         short = replace(schedule, steps=max(round(schedule.steps * _DRAFTER_SHARE), 1), curriculum=True)
-        _fit(args, files, replace(architecture, joint=True, positional_encoding=True), short, drafter.parent)
+        # It runs on the CPU for every drive, so it is small.
+        size = min(architecture, Architecture(), key=lambda each: each.width)
+        small = replace(architecture, width=size.width, depth=size.depth, heads=size.heads)
+        _fit(args, files, replace(small, joint=True, positional_encoding=True), short, drafter.parent)
     return files + list(
         track(simulate_examples(examples, seeds[len(first) :], drafter, encoder), "Simulating", len(seeds) - len(first))
     )
@@ -94,9 +102,9 @@ def _annotated(args: Namespace, architecture: Architecture, examples: Path) -> l
         args.detections,
         args.proposals,
     )
-    plan, files = Plan(request), []
+    plan, files, reviewed = Plan(request), [], Output(args.reviewed) if args.reviewed else None
     for result in track(
-        source_examples(examples, plan, weights_path("joint"), architecture.image_encoder),
+        source_examples(examples, plan, weights_path("joint"), architecture.image_encoder, reviewed),
         "Reading logs",
         len(plan.log_ids),
     ):
@@ -108,10 +116,12 @@ def _annotated(args: Namespace, architecture: Architecture, examples: Path) -> l
 
 
 def train_denoiser(args: Namespace) -> int:
+    if args.reviewed and not args.source:
+        raise BadInput("--reviewed needs --source: the logs that were labelled into that output")
     args.out, args.start = args.out.resolve(), args.start and args.start.resolve()
     architecture = replace(_architecture(args), simulated=not args.source)
     examples = (args.examples or args.out / "examples").resolve()
-    examples /= "".join(filter(str.isalnum, architecture.image_encoder or "plain"))
+    examples /= "".join(filter(str.isalnum, architecture.image_encoder or "plain")) + f"-{ROW_FEATURES}"
     schedule = Schedule(
         args.steps,
         min(Schedule.autoencoder_steps, 3 * args.steps),
@@ -128,8 +138,9 @@ def train_denoiser(args: Namespace) -> int:
 
 
 def train_the_lifter(args: Namespace) -> int:
-    examples = [part for seed in track(range(args.drives), "Simulating") for part in lifter_examples(lesson(seed))]
+    drives = track(on_all_cores(simulated_places, range(args.drives)), "Simulating", args.drives)
+    examples = [part for drive in drives for part in drive]
     args.out.mkdir(parents=True, exist_ok=True)
-    save_file(train_lifter(examples, args.steps).state_dict(), args.out / "lifter.safetensors")
+    save_file(train_lifters(examples, args.steps).state_dict(), args.out / "lifter.safetensors")
     print(f"Wrote {args.out / 'lifter.safetensors'}")
     return 0

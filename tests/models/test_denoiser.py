@@ -1,19 +1,22 @@
-from dataclasses import replace
+import json
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
 import torch
-from splatlabel.models.denoiser import Denoiser, checkpoint, flow
+from safetensors.torch import save_file
+from splatlabel.models.denoiser import Denoiser, checkpoint, flow, sightlines
 from splatlabel.models.denoiser.augmentation import reflect
 from splatlabel.models.denoiser.autoencoders import voxelise
 from splatlabel.models.denoiser.config import PRESETS
-from splatlabel.models.denoiser.evidence import gather_evidence
+from splatlabel.models.denoiser.evidence import PARITY, gather_evidence
 from splatlabel.models.denoiser.network import Latents, Network
 from splatlabel.models.denoiser.objective import BatchTargets
 from splatlabel.models.denoiser.windows import Packer, cut_windows
-from splatlabel.models.propose import propose
+from splatlabel.models.propose.proposal import prepare, propose_from
 from splatlabel.models.sim import simulate
 from splatlabel.models.sim.teaching import third_party_boxes
+from splatlabel.models.sim.video import simulated_looks, simulated_survey
 from splatlabel.models.weights import weights_path
 
 CPU = torch.device("cpu")
@@ -26,7 +29,11 @@ def drive():
 
 @pytest.fixture(scope="module")
 def draft(drive):
-    return propose(drive.log, drive.detections, third_party_boxes(drive, np.random.default_rng(0)))
+    """Its LiDAR fails halfway."""
+    rng, frames = np.random.default_rng(0), drive.log.frames
+    log = replace(drive.log, frames=frames[:5] + tuple(replace(frame, sweeps=()) for frame in frames[5:]))
+    scans = prepare(log, drive.detections, simulated_survey(drive, log, rng), simulated_looks(drive, rng))
+    return propose_from(log, scans, third_party_boxes(drive, rng))
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +61,8 @@ def test_turning_examples_round_equals_gathering_them_turned_round(draft, eviden
         torch.ones(len(windows), dtype=bool),
         BatchTargets(*(torch.zeros(len(windows), 8, k) for k in (1, 7, 1, 1, 2))),
     )
-    ours, theirs = reflect(Packer(evidence).pack(windows), target, ~yes, yes)[0], Packer(turned).pack(windows)
+    ours, theirs = (Packer(each).pack(windows).to(CPU) for each in (evidence, turned))
+    ours = reflect(ours, target, ~yes, yes)[0]
     assert (ours.rows - theirs.rows).abs().mean((0, 1)).max() < 0.005
     assert (ours.raster - theirs.raster).abs().mean() < 0.005
     torch.testing.assert_close(ours.pose, theirs.pose, atol=1e-3, rtol=0)
@@ -64,7 +72,7 @@ def predict(network, batch, shape=0.0):
     count, sizes = len(batch.valid), network.architecture
     noisy = Latents(torch.zeros(count, 8, sizes.box_latent), torch.full((count, 4, sizes.shape_latent), shape))
     with torch.no_grad():
-        return network(batch, noisy, torch.full((count,), 0.5))
+        return network(batch.to(CPU), noisy, torch.full((count,), 0.5))
 
 
 def test_padding_and_company_in_a_batch_change_nothing(network, evidence):
@@ -115,6 +123,21 @@ def test_the_largest_preset_has_the_size_of_the_papers_model():
     with torch.device("meta"):
         network = Network(replace(PRESETS["paper"], image_channels=384))
     assert sum(value.numel() for value in network.parameters()) == pytest.approx(1.42e9, rel=0.03)
+
+
+def test_weights_of_format_1_load_and_ignore_the_inputs_that_they_never_had(evidence, tmp_path):
+    added = np.arange(len(PARITY) - len(sightlines.PARITY), len(PARITY))
+    original = Network(PRESETS["tiny"]).eval()
+    weights = original.state_dict()
+    weights["row.0.weight"] = torch.from_numpy(np.delete(weights["row.0.weight"].numpy(), added, 1).copy())
+    assert weights["row.0.weight"].shape[1] == 145
+    description = {"format_version": "1", "architecture": asdict(PRESETS["tiny"])}
+    save_file(weights, tmp_path / "old.safetensors", {"splatlabel": json.dumps(description)})
+    batch = Packer(evidence).pack(cut_windows(evidence, 0)[:32])
+    assert batch.rows[..., added].any()
+    loaded = predict(checkpoint.load_network(tmp_path / "old.safetensors", CPU), batch)
+    batch.rows[..., added] = 0
+    torch.testing.assert_close(loaded.offset_m, predict(original, batch).offset_m)
 
 
 def test_wrong_weights_are_refused_by_name(tmp_path):

@@ -16,7 +16,7 @@ def observations(places_by_frame):
     xy += np.random.default_rng(0).normal(0, 0.15, xy.shape)
     return Observations(
         frame, np.full(n, LIFTED), np.arange(n), np.zeros(n, int), np.full(n, 2.0), xy,
-        np.tile([0.05, 0, 0.05], (n, 1)), np.zeros((n, 2)), np.ones((n, 3)),
+        np.tile([0.05, 0, 0.05], (n, 1)), np.zeros((n, 2)), np.ones((n, 3)), np.zeros((n, 9)),
     )  # fmt: skip
 
 

@@ -8,11 +8,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from splatlabel.models.denoiser.config import PRESETS
+from splatlabel.models.sim import simulate, teaching
 from splatlabel.models.sim.teaching import lesson
 from splatlabel.pipelines.cli import main
-from splatlabel.pipelines.training import loop
+from splatlabel.pipelines.training import lessons, loop
 from splatlabel.pipelines.training.examples import Examples, examples_of
-from splatlabel.pipelines.training.lifter import lifter_examples, train_lifter
+from splatlabel.pipelines.training.lifter import lifter_examples, train_lifters
 
 TINY = "--preset", "tiny", "--steps", "4", "--batch", "8"
 
@@ -57,14 +58,21 @@ def test_the_loss_falls_and_a_run_that_is_cut_off_goes_on(examples, tmp_path, mo
     assert logged[-1]["class"] < 0.8 * logged[0]["class"]
 
 
-def test_the_lifter_learns_which_places_are_right():
-    examples = lifter_examples(lesson(1009))
+@pytest.mark.parametrize(("kind", "seed"), [("lidar", 1009), ("camera", 7)])
+def test_each_lifter_learns_which_places_are_right(kind, seed):
+    examples = lifter_examples(lesson(seed))
     features, right, _ = (np.concatenate(column) for column in zip(*examples, strict=True))
-    said = train_lifter(examples, 150)(torch.from_numpy(features))[:, 0].detach().numpy() > 0
+    said = getattr(train_lifters(examples, 150), kind)(torch.from_numpy(features))[:, 0].detach().numpy() > 0
     assert np.mean(said == right) > max(0.85, 1.05 - right.mean())
 
 
-def test_simulation_trains_weights_that_label(archive, label, tmp_path, capsys):
+def test_work_on_all_cores_keeps_its_order():
+    assert list(lessons.on_all_cores(abs, [-1, -2])) == [1, 2]
+
+
+def test_simulation_trains_weights_that_label(archive, label, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(teaching, "simulate", lambda seed, frames, rate_hz: simulate(seed, 5, rate_hz, 192))
+    monkeypatch.setattr(lessons, "on_all_cores", map)
     command = ["train", "denoiser", "--out", str(tmp_path / "run"), "--drives", "2", *TINY]
     assert main(command) == 0
     assert (tmp_path / "run" / "curves.png").exists()
@@ -98,7 +106,7 @@ def test_two_workers_fine_tune_on_ray_train(archive, tmp_path):
     from splatlabel.models.denoiser.network import Network
 
     save_network(Network(replace(PRESETS["tiny"], joint=False)), start := tmp_path / "start.safetensors")
-    source = "--source", archive.root, "--detections", archive.detections, "--start", start
+    source = "--source", archive.root, "--log", "sim-1", "--detections", archive.detections, "--start", start
     program = "import sys; from splatlabel.pipelines.cli import main; sys.exit(main())"
     command = [
         sys.executable,
