@@ -122,7 +122,7 @@ def _levels(scans: list[Scan], run: range, survey: video.Survey) -> Float[ndarra
     ends = ends or [shift[2]]
     # A wider gap means that the sweeps after the run share no ground with those before it, and start a level anew.
     last = ends[-1] if abs(ends[-1] - ends[0]) < _MOST_CLOSURE_M else ends[0]
-    return np.linspace([*shift[:2], ends[0]], [*shift[:2], last], len(run) + 2)[1:-1]
+    return np.asarray(np.linspace([*shift[:2], ends[0]], [*shift[:2], last], len(run) + 2)[1:-1])
 
 
 def _ground_samples(scan: Scan, measured_m: Float[ndarray, "n 4"], survey: video.Survey) -> Float[ndarray, "m 4"]:

@@ -67,12 +67,13 @@ def _dense(photo: Photo, known: Depths, model: DepthModel) -> Dense | None:
     view = photo.view
     rows, columns = -(-view.height // CELL_PX), -(-view.width // CELL_PX)
     found = model(Picture(photo.colour, view.intrinsics, photo.ego_from_camera))
-    guess, shapes = found, None
-    if not isinstance(found, Tensor):
+    if isinstance(found, Tensor):
+        guess, shapes = found, None
+    else:
         turned = found.cloud(view.scene_from_camera).rotation_wxyz.T.view_as(found.rotation_wxyz)
         maps = torch.cat([found.depth_m[None], found.scale_px, turned, found.opacity[None]])
         guess, shapes = maps[0], F.interpolate(maps[None, 1:], (rows, columns), mode="nearest-exact")[0]
-    guess = F.interpolate(guess[None, None], (rows, columns), mode="nearest-exact")[0, 0]  # type: ignore[call-overload]
+    guess = F.interpolate(guess[None, None], (rows, columns), mode="nearest-exact")[0, 0]
     row, column = np.divmod(known.pixel.cpu().numpy(), view.width)
     cell = row * rows // view.height * columns + column * columns // view.width
     disparity = scaled(guess.cpu().numpy().astype(float), cell, known.depth_m.cpu().numpy())

@@ -108,7 +108,7 @@ def _spots(shot: Shot, pyramid: Pyramid, epipole: ndarray, floor: Floor, effort:
     bounds = np.column_stack([farthest[rows], np.append(picked[:, 3].clip(max=1 / effort.nearest_m), nearest[flat])])
     patch, unknown = np.column_stack([picked[rows, :2], slope, picked[rows, 2]]), np.zeros(len(rows))
     kinds = np.arange(len(rows)) >= len(picked), rows >= outside
-    return Spots(patch, bounds, *kinds, rows, *[unknown] * 3, np.ones(len(rows), int))
+    return Spots(patch, bounds, *kinds, rows, unknown, unknown, unknown, np.ones(len(rows), int))
 
 
 def _choose_depths(spots: Spots, peaks: Float[ndarray, "groups n k 3"]) -> Spots:

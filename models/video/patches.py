@@ -141,7 +141,7 @@ def _correlate(template: ndarray, strip: ndarray, count: int, work: ndarray) -> 
         for i in range(size):
             value = columns[np.uint64(t * _SEARCHED + i)] - np.float32(128)
             dot, total, square = dot + flat[i] * value, total + value, square + value * value
-        work[t] = dot / np.sqrt(max(square - total * total / size, 0.0) + 0.02 * size)
+        work[t] = dot / np.sqrt(abs(square - total * total / size) + 0.02 * size)
     return work
 
 

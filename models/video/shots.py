@@ -45,11 +45,11 @@ class Shot:
     def intrinsics(self) -> Float[ndarray, "3 3"]:
         """To indices of the pyramid's first level."""
         scale = 0.5**self.skipped
-        return np.array([[scale, 0, -scale / 2], [0, scale, -scale / 2], [0, 0, 1]]) @ self.image.intrinsics
+        return np.asarray([[scale, 0, -scale / 2], [0, scale, -scale / 2], [0, 0, 1]] @ self.image.intrinsics)
 
     @property
     def boxes_px(self) -> Float[ndarray, "n 4"]:
-        return (self.objects.xyxy_px - 0.5) * 0.5**self.skipped
+        return np.asarray((self.objects.xyxy_px - 0.5) * 0.5**self.skipped)
 
     def rays(self, pixels: Float[ndarray, "n 2"]) -> Float[ndarray, "n 3"]:
         """In the surveyed frame's axes, as long as one metre of depth."""

@@ -102,7 +102,7 @@ class _Stretch:
         egos = np.array(self.adjustment.egos)
         apart_m, nearest = KDTree(egos[:, :2, 3]).query(ground_m[:, :2])
         on_path = apart_m < max(_BESIDE_PATH_M, np.sort(apart_m)[: 2 * _LEAST_SAMPLES].max(initial=0))
-        return -transform(np.linalg.inv(egos)[nearest[on_path]], ground_m[on_path, :3])[:, 2]
+        return np.asarray(-transform(np.linalg.inv(egos)[nearest[on_path]], ground_m[on_path, :3])[:, 2])
 
     def mend_poses(self) -> Float[ndarray, " n"]:
         """Gives rough measurements of the ego frame's height."""

@@ -23,7 +23,7 @@ def write_footage(log: DriveLog, megapixels: float, path: Path) -> None:
     scans, stations = scan_log(log, {}), choose_stations(log.frames)
     partners, first_held = choose_partners([log.frames[i] for i in stations]), (1 - _HELD_OUT_SHARE) * len(stations)
     keys = [(at, image.sensor) for at, index in enumerate(stations) for image in log.frames[index].images]
-    numbers, tensors = {key: number for number, key in enumerate(keys)}, {}
+    numbers, tensors = {key: number for number, key in enumerate(keys)}, dict[str, torch.Tensor]()
     for at, index in enumerate(stations):
         scan = scans[index]
         swept = frame_points(log, log.frames[index], scan.scene_from_world)[0]
