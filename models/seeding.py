@@ -12,6 +12,7 @@ from .drive import DriveLog
 from .geometry import project, transform, turn
 from .points import containment
 from .propose import Draft
+from .propose.matching import match_views
 from .propose.scans import ABOVE_GROUND_M, Scan, frame_points, thin
 from .propose.slots import Slots, Surface
 from .scene import Gaussians, Splats
@@ -20,6 +21,7 @@ from .video_points import facing_sides, video_points
 
 _SCENE_VOXEL_M, _OBJECT_VOXEL_M = 0.15, 0.05
 _OBJECT_SCORE = 0.3  # a track that never scores this much leaves its points to the background
+_SURE_SCORE, _STANDING_MPS = 0.6, 0.2
 _MARGIN_M = 0.12
 _NEIGHBOURS = 8
 _DEPTH_CELLS = 100  # across an image, for telling what hides what
@@ -130,8 +132,11 @@ def seed_splats(draft: Draft) -> Splats:
         low = places[:, 2] - scan.ground.at(places) < ABOVE_GROUND_M * 0.7
         owner = np.where(low, -1, _gather(draft, index, present, places, offsets_s))
         if index in stand_ins:
-            sides, rows = facing_sides(scan, present, draft.surfaces)
-            places, owner = np.vstack([places, sides]), np.append(owner, rows)
+            # A doubtful object that stands still is left to its triangulated points.
+            moves = np.hypot(*present.velocity_mps.T) > _STANDING_MPS
+            shown = (match_views(present, draft.scans).score > 0) & (moves | (present.score > _SURE_SCORE))
+            sides, rows = facing_sides(scan, present[shown], draft.surfaces)
+            places, owner = np.vstack([places, sides]), np.append(owner, np.flatnonzero(shown)[rows])
             low, offsets_s = np.pad(low, (0, len(rows))), np.zeros(len(places))
         velocity = np.pad(present.velocity_mps, ((0, 1), (0, 1)))[owner]
         coloured = _colour(draft.log, scan, places - velocity * offsets_s[:, None], velocity)

@@ -33,12 +33,13 @@ def shifted_views(
     return found
 
 
-def moving_mask(view: View, motion: Motion) -> ndarray:
-    """The pixels within the 2D boxes of the objects that move."""
+def moving_mask(view: View, motion: Motion, least_score: float = 0.0) -> ndarray:
+    """The pixels within the 2D boxes of the objects that move, and have this score at the time."""
     mask, (centre, rotation) = np.zeros((view.height, view.width), bool), motion.boxes(view.time_ns)
     for index in np.flatnonzero(motion.present(view.time_ns)):
         track = motion.tracks[index]
-        if not is_still(track):
+        score = track.score[np.abs(motion.times_ns[track.frame] - view.time_ns).argmin()]
+        if not is_still(track) and score >= least_score:
             corners = rotation[index].apply(box_corners(np.zeros(3), track.size_m[0], np.zeros(()))) + centre[index]
             pixels, depth = project(view.intrinsics, transform(np.linalg.inv(view.scene_from_camera), corners))
             if (depth > 0.5).any():
@@ -48,7 +49,9 @@ def moving_mask(view: View, motion: Motion) -> ndarray:
     return mask
 
 
-def static_depths(view: View, cloud: Float[ndarray, "n 3"], motion: Motion, device: torch.device) -> Depths:
+def static_depths(
+    view: View, cloud: Float[ndarray, "n 3"], motion: Motion, device: torch.device, least_score: float = 0.0
+) -> Depths:
     depths = depths_in(view, cloud, device)
-    kept = ~torch.from_numpy(moving_mask(view, motion)).to(device).flatten()[depths.pixel]
+    kept = ~torch.from_numpy(moving_mask(view, motion, least_score)).to(device).flatten()[depths.pixel]
     return Depths(depths.pixel[kept], depths.depth_m[kept])

@@ -34,7 +34,7 @@ from .field import (
 )
 from .motion import is_still
 from .photos import Photo
-from .stereo import likely_surfaces, neighbours, rays_of, sweep
+from .stereo import likely_surfaces, neighbours, rays_of, sweep, too_open
 from .unswept import CELL_PX
 
 Rows = Float[ndarray, "n 16"]
@@ -168,6 +168,8 @@ class Seeder:
                 pose = rows.new_tensor(np.linalg.inv(view.scene_from_camera))
                 drawn = render(cloud_of(rows), Camera(pose, view.intrinsics, view.width, view.height))
                 hole, body = drawn.alpha < 0.6, bodies[view.camera]
+                if not photo.swept:
+                    hole |= too_open(view, drawn)
                 if body is not None:
                     hole &= F.interpolate(body[None, 3:], hole.shape, mode="area")[0, 0] == 0
                 # Above the LiDAR's reach, a wall most likely goes on upwards.

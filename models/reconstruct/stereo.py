@@ -17,6 +17,7 @@ _BASELINE_M = 1.5
 _LEAST_PAIRS, _LEAST_OUTLINE = 4, 0.04
 _PLANES, _NEAREST_M = 48, 4.0
 _USUAL_DEPTH_M, _SKY_FROM_M, _LOW_RISE, _SKY_BLUE = 40.0, 100.0, 0.2, 0.7
+_EYE_RISE = 0.02
 _MOST_COST = 0.12  # of a pixel that another view sees differently, or not at all
 
 
@@ -112,8 +113,20 @@ def sweep(
     cost[1:-1] += 0.015
     cost[-1] += 0.004
     if solid is not None:
-        cost[0] = torch.where(solid, each[:, 0].mean(0) + 0.012, cost[0])
+        cost[0] = torch.where(solid, each[:, 0].mean(0) + 0.015, cost[0])
+        # What stands far before its surroundings would have given points.
+        cost[1:-1] += disparity[1:-1] > 1.7 * guess
     return disparity.gather(0, cost.argmin(0, keepdim=True))[0]
+
+
+def _rise(view: View, device: torch.device) -> Float[Tensor, "height width"]:
+    rays = rays_of(view, device)
+    return rays[..., 2] / rays[..., :2].norm(dim=2)  # type: ignore[no-any-return]
+
+
+def too_open(view: View, drawn: Rendering) -> Bool[Tensor, "height width"]:
+    """Pixels at eye level that see very far. Fences and barriers along the road give no parallax, and so no points."""
+    return (_rise(view, drawn.alpha.device) < _EYE_RISE) & (drawn.depth_m > 1.5 * _USUAL_DEPTH_M)
 
 
 def likely_surfaces(
@@ -122,8 +135,7 @@ def likely_surfaces(
     """Without LiDAR a hole may be a blank wall: the disparity of what stands around it, and whether it is no sky."""
     if photo.dense:
         return photo.dense.disparity, photo.dense.disparity > 1 / _SKY_FROM_M
-    rays = rays_of(view, drawn.alpha.device)
-    rise = rays[..., 2] / rays[..., :2].norm(dim=2)
+    rise = _rise(view, drawn.alpha.device)
     stands = (drawn.alpha > 0.8) & (rise > -0.02)
     sums, guess = torch.stack([stands / drawn.depth_m, stands.float()])[None], 1 / _USUAL_DEPTH_M
     for width in (63, 21, 7):  # the narrowest window that holds enough has the last word
@@ -132,4 +144,5 @@ def likely_surfaces(
         )[0]
         guess = (total + 0.03 * guess) / (weight + 0.03)
     bright = F.interpolate(photo.colour[None], rise.shape, mode="area")[0, 2] > _SKY_BLUE
-    return torch.as_tensor(guess), ~bright & ((rise < _LOW_RISE) | (stands.cummax(0).values))
+    guess = torch.as_tensor(guess).maximum((rise < _EYE_RISE) / _USUAL_DEPTH_M)
+    return guess, ~bright & ((rise < _LOW_RISE) | (stands.cummax(0).values))

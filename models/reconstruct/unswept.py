@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 DepthModel = Callable[["Picture"], "Tensor | PixelGaussians"]
 CELL_PX = 4  # of a dense depth map
 _TRUSTED_M, _MOST_DEPTHS = 45.0, 8000
+_LEAST_SCORE = 0.05  # under it, a moving box does not excuse its pixels from showing the static scene
 _LEAST_ANCHORS, _MOST_MISFIT = 30, 0.25
 _FARTHEST_M = 80.0  # that a model's depth is fitted to
 
@@ -82,7 +83,7 @@ def _dense(photo: Photo, known: Depths, model: DepthModel) -> Dense | None:
 
 def with_depths(photo: Photo, cloud: Float[ndarray, "n 3"], motion: Motion, model: DepthModel | None) -> Photo:
     """`cloud` has the labelled scene's static points."""
-    view, depths = photo.view, static_depths(photo.view, cloud, motion, photo.pixels.device)
+    view, depths = photo.view, static_depths(photo.view, cloud, motion, photo.pixels.device, _LEAST_SCORE)
     # Far ground may show through a wall that gave no points.
     kept = torch.nonzero(depths.depth_m < _TRUSTED_M)[:, 0]
     kept = kept[:: len(kept) // _MOST_DEPTHS + 1]
