@@ -5,6 +5,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,12 +15,11 @@ from nuscenes import NuScenes
 from nuscenes.eval.common.config import config_factory
 from nuscenes.eval.common.data_classes import EvalBoxes
 from nuscenes.eval.detection.algo import accumulate, calc_ap
-from nuscenes.eval.detection.constants import ATTRIBUTE_NAMES
 from nuscenes.eval.detection.evaluate import DetectionEval
 from nuscenes.eval.tracking.evaluate import TrackingEval
 
+from ...storage.export.results import results
 from ...storage.nuscenes_writer import CATEGORY_NAMES, write_tables
-from ...storage.sources.nuscenes_boxes import rows_from_boxes
 from ...storage.sources.nuscenes_tables import Row, Tables
 from ...storage.store import FolderStore
 from .compare import Comparison, in_view
@@ -30,27 +30,13 @@ META = {"use_camera": True, "use_lidar": True, "use_radar": False, "use_map": Fa
 
 
 def submission(comparisons: Sequence[Comparison], task: str) -> dict[str, Any]:
-    """Accepted and review boxes alike, for the metrics sweep the threshold. Empty frames are listed too.
-
-    Boxes without points are left out: the devkit drops such true boxes, and would count ours on them as false.
-    """
-    config, results = CONFIGS[task], {}
+    """As `export` writes it, but for the boxes that lie where nothing was annotated."""
+    found = {}
     for each in comparisons:
-        known = each.labels[np.isin(each.labels.category, list(config.class_names)) & (each.labels.num_points != 0)]
-        for index, frame in enumerate(each.log.frames):
-            boxes = known[known.frame == index]
-            boxes = boxes[np.argsort(-boxes.score, kind="stable")[: config.max_boxes_per_sample]]
-            rows = rows_from_boxes(each.log, boxes)
-            for row, category, score, track, attribute in zip(
-                rows, boxes.category, boxes.score, boxes.track, boxes.attribute, strict=True
-            ):
-                row |= {"sample_token": frame.frame_id, f"{task}_name": str(category), f"{task}_score": float(score)}
-                if task == "tracking":
-                    row["tracking_id"] = f"{each.log.log_id}/{track}"
-                else:
-                    row["attribute_name"] = str(attribute) if attribute in ATTRIBUTE_NAMES else ""
-            results[frame.frame_id] = [row for row in rows if in_view(frame, np.array([row["translation"]]))[0]]
-    return {"meta": META, "results": results}
+        rows = results(each.log, each.labels, task, partial("{}/{}".format, each.log.log_id))
+        for frame in each.log.frames:
+            found[frame.frame_id] = [r for r in rows[frame.frame_id] if in_view(frame, np.array([r["translation"]]))[0]]
+    return {"meta": META, "results": found}
 
 
 def _write_subset(comparisons: Sequence[Comparison], root: Path) -> None:

@@ -157,7 +157,7 @@ class Drawing:
             f"{track.accepted.sum()} of {len(track)} boxes accepted, mean score {track.score.mean():.2f}",
         ]
         if doubt := desk.doubts.get(desk.chosen):
-            facts.append(f"Expect {doubt.missing:.1f} held back wrongly, {doubt.wrong:.1f} accepted wrongly")
+            facts.append(f"Likely errors: {doubt.missing:.1f} held back, {doubt.wrong:.1f} accepted")
         if number := review.state.made_by.get(desk.chosen):
             correction = review.corrections[number - 1]
             facts.append(f"Last change: {correction.action}, by {correction.author}")

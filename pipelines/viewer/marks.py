@@ -12,8 +12,8 @@ from ...models.scene import Boxes
 from ...models.table import Table
 
 Colour = tuple[int, int, int]
-ACCEPTED, DOUBTFUL, CORRECTED, HUMAN = (25, 211, 107), (255, 174, 0), (190, 140, 255), (74, 168, 255)
-CHOSEN, PARTNER, UNMATCHED, EARLIER = (255, 255, 255), (0, 229, 255), (255, 70, 90), (150, 150, 150)
+ACCEPTED, DOUBTFUL, CORRECTED, HUMAN = (25, 211, 107), (255, 174, 0), (255, 255, 255), (74, 168, 255)
+CHOSEN, PARTNER, UNMATCHED, EARLIER = (255, 60, 230), (0, 229, 255), (255, 50, 40), (150, 150, 150)
 BACKGROUND = (20, 22, 26)
 LEGEND = {
     "chosen": CHOSEN,

@@ -14,7 +14,7 @@ from .marks import BACKGROUND, Marks
 from .scenery import Stage
 
 MAX_POINTS = 200_000
-HEIGHTS_M, HEIGHT_COLOURS = (0.1, 0.4, 2.0, 5.0), ((70, 76, 92), (235, 240, 250), (200, 205, 220), (110, 116, 135))
+HEIGHTS_M, HEIGHT_COLOURS = (0.1, 0.4, 2.0, 5.0), ((62, 68, 84), (150, 158, 176), (190, 196, 210), (100, 106, 124))
 CLICK_SLACK_M = 0.25
 EGO_ARROW_M = np.array([[3.2, 0, 0.1], [-0.8, 0.9, 0.1], [0.2, 0, 0.1], [-0.8, -0.9, 0.1]])
 
@@ -81,7 +81,7 @@ class Space:
         above_m = points_m[:, 2] - np.quantile(points_m[:, 2], 0.2)
         colours = np.stack([np.interp(above_m, HEIGHTS_M, each) for each in np.transpose(HEIGHT_COLOURS)], axis=1)
         self.scene.add_point_cloud(
-            "/ego/points", points_m, colours.astype(np.uint8), point_size=0.045, precision="float32"
+            "/ego/points", points_m, colours.astype(np.uint8), point_size=0.035, precision="float32"
         )
 
     def load_splats(self, stage: Stage) -> None:
