@@ -25,7 +25,7 @@ KEPT_PICTURES, KEPT_SWEEPS = 48, 64
 
 
 class Replay:
-    """The source is opened when it is first needed. Whatever cannot be read raises BadInput."""
+    """The source is opened when it is first needed. What cannot be read raises BadInput or OSError."""
 
     def __init__(self, review: Review, moved_to: str | None = None) -> None:
         self.log = review.base.log  # which needs no source
@@ -39,8 +39,8 @@ class Replay:
         with self._lock:
             try:
                 self._opened = self._opened or self._published.log(self.version).log
-            except (BadInput, OSError) as error:
-                self._opened = BadInput(error)
+            except BadInput as error:
+                self._opened = error
         if isinstance(self._opened, BadInput):
             raise BadInput(self._opened)
         return self._opened

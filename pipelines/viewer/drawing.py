@@ -63,6 +63,7 @@ class Drawing:
         self.desk, self.assets, self._shown, self.truth = desk, assets, {}, None
         panels, base, self.recalled = self.panels, desk.review.base, 0
         self.scene_from_ego = np.array([assets.scenery.scene_from_ego[t] for t in base.timeline.times_ns.tolist()])
+        self.space.stage = None
         panels.frame.max = max(len(base.log.frames) - 1, 1)
         panels.new_category.options = base.classes or [NOTHING]
         panels.human.visible = assets.may_have_truth

@@ -1,24 +1,30 @@
 """The viewer in headless Chromium, and its parts that need no browser."""
 
+import asyncio
 import json
 import re
 import shutil
 import subprocess
 import sys
+import time
 import urllib.error
 import urllib.request
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from splatlabel.models.geometry import box_corners
+from splatlabel.models.review import edits
 from splatlabel.pipelines.replay import Replay
 from splatlabel.pipelines.review import Review
 from splatlabel.pipelines.viewer import pictures
 from splatlabel.pipelines.viewer.app import viewer
-from splatlabel.pipelines.viewer.library import Options
+from splatlabel.pipelines.viewer.library import Library, Options
 from splatlabel.pipelines.viewer.marks import CHOSEN, Marks
+from splatlabel.pipelines.viewer.server import PrivateServer
 from splatlabel.pipelines.viewer.space import hit
+from splatlabel.pipelines.viewer.tab import Tab
 from splatlabel.storage.output import Output
 from splatlabel.storage.sources import open_source
 from websockets.exceptions import InvalidStatus
@@ -173,3 +179,34 @@ def test_a_source_that_moved_is_found_and_one_that_is_gone_leaves_the_boxes(revi
     unknown = track.filled(num_points=-1)
     assert (missing.counted(unknown).num_points == -1).all()
     assert np.abs(moved.counted(unknown).num_points - track.num_points).max() <= 1
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE_MS / 1000
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_a_tab_changes_logs_and_follows_others_without_lidar_or_source(own_archive, tmp_path, label, monkeypatch):
+    out, server, faults = tmp_path / "out", PrivateServer(0), []
+    label(own_archive, out, "sim-1", settings={"sampling": {"sensors": "camera"}, "checks": {"hold": []}})
+    label(own_archive, out, "sim-2")
+    monkeypatch.setattr("splatlabel.pipelines.viewer.tab.POLL_S", 0.1)
+    library = Library(Output(out), ["sim-1", "sim-2"], Options("Ada"))
+    client = SimpleNamespace(gui=server.gui, scene=server.scene, camera=SimpleNamespace())
+    client.add_notification = lambda title, body, **_: faults.append(body)
+    tab = Tab(client, library, library.open_first())
+    try:
+        until(lambda: faults or (tab.panels.cameras.visible and tab.drawing.truth is not None))
+        assert (faults, tab.panels.points.visible, tab.panels.splats.value) == ([], False, "always")
+        shutil.rmtree(own_archive.root)
+        asyncio.run(tab.switch(SimpleNamespace(target=SimpleNamespace(value="sim-2"))))
+        until(lambda: faults or "--source" in tab.panels.fault.content)
+        other = Review(Output(out), "sim-2")
+        other.record(edits.sign_off(other.labels), "Bo")
+        until(lambda: faults or ">0 of" in tab.panels.status.content)
+        assert not faults and "1. sign off" in tab.panels.lines.content and tab.space.stage
+    finally:
+        tab.close().join()
+        server.stop()
