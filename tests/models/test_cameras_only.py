@@ -88,7 +88,8 @@ def test_boxes_are_triangulated_from_a_wrong_range_and_know_their_error(drive):
     assert ranges.is_still[parked].mean() > 0.85
     assert np.median(error[parked & (std < 0.5)]) < 0.7
     assert np.mean(error[seen] < 3 * np.hypot(std[seen], 0.2)) > 0.85
-    assert np.median(std[seen & ~ranges.is_still]) > 1.5 * np.median(std[parked])
+    hidden = ranges.is_open[:, [0, 2, 3]].sum(1) > 1.5
+    assert np.median(std[parked & hidden]) > 1.5 * np.median(std[parked & ~hidden])
 
 
 def test_colours_tell_two_objects_apart_less_surely_as_time_passes():
