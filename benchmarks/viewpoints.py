@@ -1,4 +1,4 @@
-"""Prints the figures of docs/detector.md: what our labels and novel views are worth to the reference detector.
+"""The experiment of docs/detector.md: what our labels and novel views are worth to the reference detector.
 
     python benchmarks/viewpoints.py --work DIR [--minutes M] [RUN]...
 
@@ -48,6 +48,14 @@ RUNS = {
     "views": Run(novel_views=True),
     "views+memory": Run(novel_views=True, memory=True),
     "views+distillation": Run(novel_views=True, distillation=True),
+}
+COLUMNS = {
+    "mAP": ["map"],
+    "Car AP": ["ap", "car"],
+    "Car AP within 30 m": ["near", "ap", "car"],
+    "Forecast error (m)": ["forecast_error_m"],
+    "L2 (m)": ["plan_l2_m"],
+    "Collisions (%)": ["collision_rate"],
 }
 FIRST_DRIVES, DRIVES_SHARE = 8, 0.74  # with --minutes: training waits for so many, and none begins after this share
 REPORT_EVERY, SAVE_EVERY_S, TEST_BATCH, NEAR_M = 200, 300.0, 50, 30.0
@@ -134,28 +142,37 @@ def figure(results: dict[str, Any], run: str, rigs: list[str], *path: str) -> np
     return np.mean(values, 1)
 
 
+def _table(head: list[str], rows: list[list[str]]) -> None:
+    print("", *(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)), sep="\n")
+
+
 def report(results: dict[str, Any]) -> None:
-    original, moved = ["original"], list(drives.VR_DRIVE)
-    columns = {"mAP": ["map"], "car AP": ["ap", "car"], "L2 (m)": ["plan_l2_m"], "collisions": ["collision_rate"]}
-    print(*(f"{name} {results[name]}" for name in ("steps", "drives", "test_drives")), sep=", ")
-    for title, path in (columns | {"forecast error (m)": ["forecast_error_m"]}).items():
-        print(
-            f"\n{title:20}", *(f"{name:>10}" for name in (*drives.RIGS, "five rigs")), "  by seed: original, five rigs"
+    """In Markdown. Two seeds are given as their mean, and how far each lies from it."""
+    original, moved, runs = ["original"], list(drives.VR_DRIVE), results["runs"]
+
+    def cell(run: str, rigs: list[str], *path: str) -> str:
+        values = figure(results, run, rigs, *path) * (100 if "collision" in path[0] else 1)
+        return f"{values.mean():.3f}" + (f" ± {np.ptp(values) / 2:.3f}" if len(values) > 1 else "")
+
+    print("{steps} steps for each run, {drives} training drives, {test_drives} test drives.".format_map(results))
+    for rigs, title in ((original, "Original rig"), (moved, "Mean of the five rigs")):
+        _table([title, *COLUMNS], [[run, *(cell(run, rigs, *path) for path in COLUMNS.values())] for run in runs])
+    for title in ("mAP", "L2 (m)"):
+        rows = [[run, *(cell(run, [rig], *COLUMNS[title]) for rig in drives.RIGS)] for run in runs]
+        _table([title, *drives.RIGS], rows)
+    blind = (cell(next(iter(runs)), original, f"blind_{name}") for name in ("plan_l2_m", "collision_rate"))
+    print("\nThe blind plan has an L2 of {} m and {}% collisions.".format(*(each.split()[0] for each in blind)))
+    if labels := results.get("labels"):
+        print(f"Our accepted labels themselves have mAP {labels['map']:.3f} and car AP {labels['ap']['car']:.3f}.")
+    if runs.keys() >= {"plain", "true-labels"}:
+        ours, true = (figure(results, run, original, "map").mean() for run in ("plain", "true-labels"))
+        print(f"Our labels give {ours / true:.1%} of the mAP that true labels give.")
+    for title in ("mAP", "L2 (m)") if runs.keys() >= {"plain", "full"} else ():
+        plain, full = (
+            (figure(results, run, moved, *COLUMNS[title]) - figure(results, run, original, *COLUMNS[title])).mean()
+            for run in ("plain", "full")
         )
-        for run in results["runs"]:
-            cells = [figure(results, run, rigs, *path) for rigs in (*([name] for name in drives.RIGS), moved)]
-            print(f"{run:20}", *(f"{cell.mean():10.4f}" for cell in cells), " ", cells[0].round(4), cells[-1].round(4))
-    if results["runs"].keys() >= {"plain", "full", "true-labels"}:
-        share = (
-            figure(results, "plain", original, "map").mean() / figure(results, "true-labels", original, "map").mean()
-        )
-        print(f"\nOur labels give {share:.1%} of the mAP that true labels give.")
-        for name in ("map", "plan_l2_m"):
-            plain, full = (
-                (figure(results, run, moved, name) - figure(results, run, original, name)).mean()
-                for run in ("plain", "full")
-            )
-            print(f"On five rigs {name} changes by {plain:+.4f} plain, and by {full:+.4f} in full: {full / plain:.0%}.")
+        print(f"On the five rigs {title} changes by {plain:+.3f} plain and {full:+.3f} full: {full / plain:.0%}.")
 
 
 def _become_worker() -> None:
@@ -173,6 +190,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=8000)
     parser.add_argument("--minutes", type=float, default=np.inf, help="from the start until training ends")
     parser.add_argument("--image-size", type=image_size, default="640x256")
+    parser.add_argument("--seeds", type=int, default=2, help="at most, for each run")
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--backbone", default="timm/resnet18.tv_in1k")
     args, started = parser.parse_args(), time.time()
@@ -188,7 +206,7 @@ def main() -> None:
         backbone, resnet = pretrained_resnet(args.backbone)
         for name, run in ((name, RUNS[name]) for name in args.runs or RUNS):
             architecture = Architecture(CLASSES, args.image_size, backbone, memory=run.memory)
-            for seed in range(run.seeds):
+            for seed in range(min(run.seeds, args.seeds)):
                 recipe = Recipe(args.batch, novel_views=run.novel_views, distillation=run.distillation, seed=seed)
                 trainers[name, seed] = Trainer(architecture, recipe, resnet, args.work / f"{name}-{seed}", device)
         pool = Pool(pending, device)

@@ -155,7 +155,7 @@ def test_the_experiment_in_small(backbone, tmp_path, monkeypatch, capsys):
     assert (raised.ego_from_camera - original.ego_from_camera)[:, 2, 3].tolist() == pytest.approx([1] * 3, abs=1e-3)
     scores = {rig: viewpoints.scores(trainer.network.eval(), [frames]) for rig, frames in test.items()}
     viewpoints.report({"steps": 2, "drives": 1, "test_drives": 1, "runs": {"full": [scores]}})
-    assert f"{scores['up+1']['plan_l2_m']:.4f}" in capsys.readouterr().out and scores["up+1"]["plan_l2_m"] < 2
+    assert f"{scores['up+1']['plan_l2_m']:.3f}" in capsys.readouterr().out and scores["up+1"]["plan_l2_m"] < 2
 
 
 def test_clips_run_forwards_within_a_log_and_reach_every_frame():
