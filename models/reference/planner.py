@@ -33,8 +33,8 @@ def _coasting_mps(status: Float[Tensor, "b 2"]) -> Float[Tensor, "b t"]:
     """The speed in each step, if the acceleration dies away within a few seconds. Braking ends at rest."""
     middle_s = (torch.arange(STEPS, device=status.device) + 0.5) * STEP_S
     speed, acceleration = status.split(1, 1)
-    later: Tensor = speed + acceleration * 3 * (1 - (-middle_s / 3).exp())
-    return later * (later * speed >= 0)
+    later = speed + acceleration * 3 * (1 - (-middle_s / 3).exp())
+    return torch.where(later * speed >= 0, later, 0.0)
 
 
 def rollout(speed_mps: Float[Tensor, "b t"], curvature_per_m: Float[Tensor, "b t"]) -> Float[Tensor, "b t 2"]:
