@@ -11,13 +11,18 @@ import transformers
 from safetensors.torch import load_file, save_file
 from splatlabel.models.geometry import project, transform
 from splatlabel.models.reconstruct import unswept
+from splatlabel.models.reconstruct.photos import take_photos
+from splatlabel.models.rig import RigChange
 from splatlabel.models.sim import simulate
 from splatlabel.pipelines.cli import main
 from splatlabel.pipelines.demo import save_drives
+from splatlabel.pipelines.rendering import Renderer
 from splatlabel.pipelines.training import gaussians
+from splatlabel.storage.dataset import DriveDataset
 from splatlabel.storage.depth_models import FeedForward
 from splatlabel.storage.errors import BadInput
 from splatlabel.storage.output import Output
+from splatlabel.storage.viewpoints import Viewpoints
 
 QUICK = {"passes": 1, "gaussians": 6000, "megapixels": 0.004}
 TINY = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "image_size": 56, "patch_size": 14}
@@ -73,6 +78,19 @@ def test_a_scene_from_cameras_alone_is_measured_against_the_withheld_lidar(fit, 
     figures = json.loads(next((tmp_path / "out").rglob("scenes.json")).read_text())["logs"]["sim-7"]["fitted"]
     assert figures["PSNR"] > 22
     assert figures["depth RMSE"] < 8
+
+
+def test_a_scene_is_fitted_where_the_lidar_failed_halfway(drive, fit, cli, tmp_path):
+    detections = save_drives([drive], source := tmp_path / "source")
+    for path in sorted(source.glob("samples/**/*.pcd.bin"))[3:]:
+        path.unlink()
+    options = "--detections", detections, "--denoiser", "off", "--runner", "inline"
+    assert cli("label", source, "--out", tmp_path / "out", *options)[0] == fit(passes=2)[0] == 0
+    renderer, image = Renderer(tmp_path / "out"), drive.log.frames[-1].images[0]
+    painter = renderer.painter(image.timestamp_ns)
+    photo = list(take_photos(drive.log, painter.route, QUICK["megapixels"], painter.device))[-1]
+    depth_m = painter.paint(photo.view)[1].depth_m.flatten()[photo.depths.pixel]
+    assert (depth_m / photo.depths.depth_m - 1).abs().median() < 0.15
 
 
 @pytest.mark.parametrize("reading", [lambda z: 0.3 * z, lambda z: 700 / z + 4], ids=["metric", "relative"])
@@ -133,6 +151,15 @@ def test_the_network_gives_gaussians_on_each_pixels_ray(drive, trained):
     at, depth = project(image.intrinsics, transform(np.linalg.inv(image.ego_from_sensor), places))
     assert np.ptp(at, axis=0) == pytest.approx([image.width, image.height], rel=0.06)
     assert np.median(np.abs(depth_m[at[:, 1].astype(int), at[:, 0].astype(int)] / depth - 1)) < 0.02
+
+
+def test_the_dataset_draws_new_viewpoints_with_it(root, trained):
+    network = FeedForward(trained / "weights.safetensors")
+    same, raised = (
+        DriveDataset(root / "out", viewpoints=Viewpoints(network, [rig]))[0] for rig in (RigChange(), RigChange(up_m=1))
+    )
+    errors = [(sample["novel_images"].float() - sample["images"]).abs().mean() for sample in (same, raised)]
+    assert errors[0] < min(12, errors[1])
 
 
 @pytest.mark.parametrize(
