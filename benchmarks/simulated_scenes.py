@@ -47,7 +47,7 @@ def variants(work: Path) -> None:
         side = -np.sign(drive.world.street.ego_path[0, 1])  # towards the road's middle
         shift = pose_from(Rotation.identity(), np.array([0, side * SHIFT_M, 0]))
         for image in (image for frame in drive.log.frames[1::2] for image in frame.images):
-            camera, _, time_s = drive._view(image)
+            camera, _, time_s = drive.view(image)
             true = drive.world.picture(
                 camera, drive.true_pose(image.timestamp_ns) @ shift @ camera.ego_from_camera, time_s
             )

@@ -36,7 +36,7 @@ def surveyed(seed, cameras):
 
 def true_from_scene(drive, view):
     """By way of the camera, which is all that placing an object needs."""
-    return drive._view(view.image)[1] @ view.camera_from_scene
+    return drive.view(view.image)[1] @ view.camera_from_scene
 
 
 def ground_errors(drive, scan, ahead_m=(6, 10, 15, 20, 25)):
@@ -69,7 +69,7 @@ def test_landmarks_lie_on_surfaces_within_their_deviations(seed, cameras):
     solids[solids[:, raycast.HALF_Y] > 0.25, raycast.CLEAR] = 0
     for scan in scans:
         for index, view in enumerate(scan.views):
-            own, (_, pose, time_s) = scan.landmarks[scan.landmarks.image == index], drive._view(view.image)
+            own, (_, pose, time_s) = scan.landmarks[scan.landmarks.image == index], drive.view(view.image)
             rays = transform(true_from_scene(drive, view), own.place_m) - pose[:3, 3]
             reach, bodies = np.linalg.norm(rays, axis=1), world.bodies(time_s)._replace(solids=solids)
             hits = raycast.cast(world.terrain, bodies, pose[:3, 3].copy(), rays / reach[:, None], 200.0, 0)
@@ -86,7 +86,7 @@ def test_the_mended_poses_agree_with_each_other_better_than_the_logs():
     for before, after in pairwise(scans):
         for one, two in zip(before.views, after.views, strict=True):
             steps = (
-                np.linalg.inv(drive._view(two.image)[1]) @ drive._view(one.image)[1],
+                np.linalg.inv(drive.view(two.image)[1]) @ drive.view(one.image)[1],
                 two.camera_from_scene @ np.linalg.inv(one.camera_from_scene),
                 np.linalg.inv(two.image.world_from_sensor) @ one.image.world_from_sensor,
             )

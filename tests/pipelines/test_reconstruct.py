@@ -96,7 +96,7 @@ def draw(cli, tmp_path):
 
 def test_the_fit_shows_seen_withheld_and_shifted_views(drive, seeded, fitted, draw, tmp_path):
     seen, withheld = drive.log.frames[2].images[0], drive.log.frames[4].images[0]
-    camera, true_pose, time_s = drive._view(seen)
+    camera, true_pose, time_s = drive.view(seen)
     aside = pose_from(Rotation.identity(), np.array([1.5, 0, 0]))
     views = [view_of(seen, "seen"), view_of(withheld, "withheld")]
     views.append(view_of(seen, "aside", world_from_camera=(seen.world_from_sensor @ aside).tolist()))
