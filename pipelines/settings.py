@@ -37,7 +37,7 @@ class DetectorSettings(Section):
         default="google/owlvit-base-patch32", min_length=1, description="The same, for `classes.further`"
     )
     open_even_score: float = Field(
-        default=0.12, gt=0, lt=1, description="The score at which its boxes are right half the time"
+        default=0.2, gt=0, lt=1, description="The score at which its boxes are right half the time"
     )
     max_rate_hz: float | None = Field(default=None, gt=0, description="Look at each camera at most this often")
     batch_size: int | None = Field(

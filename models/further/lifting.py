@@ -8,7 +8,8 @@ from numpy import ndarray
 from scipy.special import logit, logsumexp
 
 from ..geometry import project, transform
-from ..propose.scans import HEIGHT, Scan, View
+from ..propose.scans import ABOVE_GROUND_M, HEIGHT, Scan, View
+from ..propose.sight import look
 from ..taxonomy import LABEL_RANGE_M
 from . import FurtherClass
 
@@ -16,8 +17,9 @@ _DEPTHS_M = np.geomspace(1.5, LABEL_RANGE_M + 10, 240)
 _EDGE_SHARE, _EDGE_PX = 0.06, 1.5  # the error of a 2D box's edge
 _PITCH_STD_RAD = 0.004
 _LIDAR_STD_M = 0.12
+_UNLIKELY = 2.0  # in log likelihood: points that lie two standard deviations off are those of another object
 _MISFIT_LOG_ODDS = -6.0  # at most, for a box that fits no object of its class on the ground
-_HIT_LOG_ODDS, _TALL_LOG_ODDS = 1.0, -2.0
+_HIT_LOG_ODDS, _TALL_LOG_ODDS, _EMPTY_LOG_ODDS = 1.0, -2.0, -2.0
 
 
 class Sighting(NamedTuple):
@@ -31,7 +33,7 @@ class Sighting(NamedTuple):
 
 
 def _footing(scan: Scan, view: View, box_px: ndarray, kind: FurtherClass) -> tuple[ndarray, ndarray, ndarray]:
-    """At each of the depths: the place under the box, the object's height, and the log likelihood of both."""
+    """At each of the depths: the place under the box, the object's height, and the log likelihood of the box."""
     (left, top, right, bottom), image, eye_m = box_px, view.image, view.eye_m
     pixels = np.array([[(left + right) / 2, row, 1] for row in (bottom, top)])
     foot, head = pixels @ np.linalg.inv(image.intrinsics).T @ view.camera_from_scene[:3, :3]
@@ -46,15 +48,23 @@ def _footing(scan: Scan, view: View, box_px: ndarray, kind: FurtherClass) -> tup
     height_m = np.maximum(height_m, 1e-3)
     taller = np.log(height_m / kind.size_m[2]) / np.hypot(kind.size_spread, 1.5 * edge_rad * _DEPTHS_M / height_m)
     taller = np.maximum(taller, 0) if top < 3 * _EDGE_PX else taller
-    return feet_m, height_m, -(floating**2 + taller**2) / 2
+    width_m = _DEPTHS_M * (right - left) / image.intrinsics[0, 0] / np.linalg.norm(foot[:2])
+    wider = np.maximum(np.log(width_m / np.hypot(*kind.size_m[:2])), 0) / kind.size_spread
+    return feet_m, height_m, -(floating**2 + taller**2 + wider**2) / 2
 
 
-def _hit(scan: Scan, view: View, box_px: ndarray, kind: FurtherClass, fit: ndarray) -> Float[ndarray, "m 7"]:
+def _hit(
+    scan: Scan, view: View, box_px: ndarray, kind: FurtherClass, feet_m: ndarray, fit: ndarray
+) -> Float[ndarray, "m 7"]:
     """The group of LiDAR points inside the 2D box whose depth fits best."""
-    points = scan.points[scan.points[:, HEIGHT] < kind.size_m[2] * np.exp(2 * kind.size_spread)]
+    likely_m = feet_m[fit > fit.max() - _UNLIKELY, 0]
+    points = scan.strip(np.mean(likely_m[[0, -1]]), np.ptp(likely_m) / 2 + max(kind.size_m[:2]))
+    points = points[points[:, HEIGHT] < kind.size_m[2] * np.exp(2 * kind.size_spread)]
     pixels, depth_m = project(view.image.intrinsics, transform(view.camera_from_scene, points[:, :3]))
     own_fit = np.interp(depth_m, _DEPTHS_M, fit, -np.inf, -np.inf)
-    rows = np.flatnonzero((pixels >= box_px[:2]).all(1) & (pixels <= box_px[2:]).all(1) & (own_fit > fit.max() - 4.5))
+    rows = np.flatnonzero(
+        (pixels >= box_px[:2]).all(1) & (pixels <= box_px[2:]).all(1) & (own_fit > fit.max() - _UNLIKELY)
+    )
     if not len(rows):
         return np.asarray(points[:0])
     rows = rows[np.argsort(depth_m[rows])]
@@ -70,6 +80,12 @@ def _is_under_something(scan: Scan, xy_m: ndarray, kind: FurtherClass) -> bool:
     near = scan.strip(xy_m[0], reach_m)
     above_m = near[np.abs(near[:, 1] - xy_m[1]) < reach_m, HEIGHT] - top_m
     return bool(((above_m > 0) & (above_m < 0.8)).sum() >= 2)
+
+
+def _is_seen_through(scan: Scan, xy_m: ndarray, kind: FurtherClass) -> bool:
+    floor_m, radius_m = scan.ground.at(xy_m[None])[0], min(kind.size_m[:2]) / 2
+    low_m, high_m = floor_m + ABOVE_GROUND_M, floor_m + 0.7 * kind.size_m[2]
+    return look(scan.ranges, scan.eye_m, xy_m[0], xy_m[1], low_m, high_m, radius_m)[2] >= 6
 
 
 def _axis(scan: Scan, hit_m: ndarray, kind: FurtherClass) -> Float[ndarray, " 2"]:
@@ -91,7 +107,7 @@ def lift(scan: Scan, view: View, box_px: Float[ndarray, " 4"], score: float, kin
     along_m = np.sqrt(weight @ (ranges_m - range_m) ** 2 + (0.02 * range_m) ** 2 + (half_m / 2) ** 2)
     across_m = np.hypot(0.006 * range_m, half_m / 4)
     xy_m = view.eye_m[:2] + (range_m + half_m) * direction  # the box's lower edge is the object's nearest
-    hit_m = _hit(scan, view, box_px, kind, fit)[:, :2].astype(float) if scan.has_lidar else np.zeros((0, 2))
+    hit_m = _hit(scan, view, box_px, kind, feet_m, fit)[:, :2].astype(float) if scan.has_lidar else np.zeros((0, 2))
     if len(hit_m):
         range_m = np.median((hit_m - view.eye_m[:2]) @ direction)
         xy_m, along_m = (
@@ -99,6 +115,8 @@ def lift(scan: Scan, view: View, box_px: Float[ndarray, " 4"], score: float, kin
             np.hypot(_LIDAR_STD_M, half_m / 3),
         )
         log_odds += _TALL_LOG_ODDS if _is_under_something(scan, hit_m.mean(0), kind) else _HIT_LOG_ODDS
+    elif scan.has_lidar and _is_seen_through(scan, xy_m, kind):
+        log_odds += _EMPTY_LOG_ODDS
     # Half of what one view says of the size is believed.
     scale = np.clip(
         np.interp(range_m, ranges_m, height_m) / kind.size_m[2], *np.exp(np.array([-3, 3]) * kind.size_spread)
