@@ -120,7 +120,7 @@ def ahead():
 def true_view(drive, index):
     """A view in the simulated world's own axes, its picture and what each pixel's ray hits."""
     image = drive.log.frames[index].images[0]
-    _, pose, time_s = drive._view(image)
+    _, pose, time_s = drive.view(image)
     view = View(image.sensor, 0, pose, image.intrinsics, image.width, image.height)
     rays = rays_of(view, CPU).double().numpy().reshape(-1, 3)
     lengths = np.linalg.norm(rays, axis=1)
