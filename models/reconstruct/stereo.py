@@ -137,12 +137,13 @@ def likely_surfaces(
         return photo.dense.disparity, photo.dense.disparity > 1 / _SKY_FROM_M
     rise = _rise(view, drawn.alpha.device)
     stands = (drawn.alpha > 0.8) & (rise > -0.02)
-    sums, guess = torch.stack([stands / drawn.depth_m, stands.float()])[None], 1 / _USUAL_DEPTH_M
+    sums = torch.stack([stands / drawn.depth_m, stands.float()])[None]
+    guess = torch.full_like(rise, 1 / _USUAL_DEPTH_M)
     for width in (63, 21, 7):  # the narrowest window that holds enough has the last word
         total, weight = F.avg_pool2d(
             F.avg_pool2d(sums, (1, width), 1, (0, width // 2)), (width, 1), 1, (width // 2, 0)
         )[0]
         guess = (total + 0.03 * guess) / (weight + 0.03)
     bright = F.interpolate(photo.colour[None], rise.shape, mode="area")[0, 2] > _SKY_BLUE
-    guess = torch.as_tensor(guess).maximum((rise < _EYE_RISE) / _USUAL_DEPTH_M)
+    guess = guess.maximum((rise < _EYE_RISE) / _USUAL_DEPTH_M)
     return guess, ~bright & ((rise < _LOW_RISE) | (stands.cummax(0).values))
