@@ -82,6 +82,12 @@ def real(args: argparse.Namespace) -> None:
             label(args, f"{drive} {mode}", drive, "--denoiser", mode)
 
 
+def cameras(args: argparse.Namespace) -> None:
+    for drive in ("nuscenes", "kitti"):
+        for mode in ("joint", "off"):
+            label(args, f"{drive} cameras {mode}", drive, "--sensors", "camera", "--denoiser", mode)
+
+
 def proposals(args: argparse.Namespace) -> None:
     theirs = args.data / "centerpoint-scene-0103.json"
     report("CenterPoint", judged(args, "nuscenes", theirs))
@@ -177,7 +183,7 @@ def simulation(args: argparse.Namespace) -> None:
         print(f"simulation {name}, AP:", *(f"{c} {score:.3f}" for c, score in scores.items()), sep="  ", flush=True)
 
 
-PARTS = {part.__name__: part for part in (real, proposals, gaussians, ablations, simulation)}
+PARTS = {part.__name__: part for part in (real, cameras, proposals, gaussians, ablations, simulation)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

@@ -115,6 +115,12 @@ def _problem(slots: Slots, matches: Matches, scans: list[Scan]) -> Problem:
     )
 
 
+def is_swept(slots: Slots, scans: list[Scan]) -> Bool[ndarray, " n"]:
+    """Whether a LiDAR has measured each row's track in some frames."""
+    has_lidar = np.array([scan.has_lidar for scan in scans])[slots.frame]
+    return np.asarray(np.bincount(slots.track, has_lidar * slots.score) > 1)[slots.track]
+
+
 def measure_ranges(slots: Slots, matches: Matches, scans: list[Scan]) -> Ranges:
     n, has_lidar = len(slots), np.array([scan.has_lidar for scan in scans])[slots.frame]
     fits = [Fit(*(np.zeros((n, *shape)) for shape in ((), (7,), (2,), (3,), (), (4,)))) for _ in range(2)]
@@ -139,8 +145,9 @@ def measure_ranges(slots: Slots, matches: Matches, scans: list[Scan]) -> Ranges:
 
 
 def ranged(slots: Slots, ranges: Ranges, scans: list[Scan]) -> Slots:
-    """The slots moved to the better hypothesis. Points place a parked vehicle better, so that stays where it is."""
-    is_placed = slots.still & (ranges.fixes > _PLACING_FIXES) & (family_of(slots.category) == tax.VEHICLE)
+    """The slots moved to the better hypothesis. What points have placed at rest stays where it is."""
+    has_points = (ranges.fixes > _PLACING_FIXES) & (family_of(slots.category) == tax.VEHICLE)
+    is_placed = slots.still & (has_points | is_swept(slots, scans))
     fit, still, is_asked = ranges.best, ranges.is_still, (ranges.sightings > 0) & ~is_placed
     size, chosen = np.exp(fit.state[:, LENGTH:YAW]), np.flatnonzero(is_asked)
     centre = np.column_stack([fit.state[:, :2], fit.state[:, LIFT] + size[:, 2] / 2])

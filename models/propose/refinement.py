@@ -8,7 +8,7 @@ from numpy import ndarray
 from scipy.special import erf, expit
 
 from .matching import Matches, match_views
-from .ranging import Ranges, measure_ranges, ranged
+from .ranging import Ranges, is_swept, measure_ranges, ranged
 from .scans import Scan
 from .slots import Slots, groups
 from .smoothing import blur
@@ -41,11 +41,9 @@ def refine_by_sight(slots: Slots, scans: list[Scan], times_s: Float[ndarray, " f
         slots = ranged(slots, ranges, scans)
         score = _support(slots, matches, ranges, times_s[slots.frame])
         score *= np.sqrt(erf(0.7 / slots.std[:, 0])) if is_last else 1
-        is_swept = (
-            has_lidar[slots.frame] | (np.bincount(slots.track, has_lidar[slots.frame] * slots.score) > 1)[slots.track]
-        )
+        stands = has_lidar[slots.frame] | is_swept(slots, scans)
         score = np.where(slots.still & (ranges.fixes > 0), np.maximum(score, _KEEP * slots.score), score)
-        slots, tracks = replace(slots, score=np.where(is_swept, slots.score, score)), []
+        slots, tracks = replace(slots, score=np.where(stands, slots.score, score)), []
         for track in slots.tracks():
             if has_lidar[track.frame].all():
                 tracks.append(track)
