@@ -19,7 +19,7 @@ class Architecture:
 
 PRESETS = {
     "tiny": Architecture(width=32, depth=1, heads=2),
-    "shipped": Architecture(width=160, depth=5, heads=5),
+    "shipped": Architecture(),
     "small": Architecture(image_encoder="facebook/dinov2-small"),
     "base": Architecture(
         width=512, depth=12, heads=8, box_latent=32, shape_latent=16, image_encoder="facebook/dinov2-small"
