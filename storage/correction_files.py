@@ -103,7 +103,7 @@ def _drawn(log: DriveLog, rows: pa.Table, name: str, category: str) -> Labels:
 
 
 def _is_same(old: Labels, new: Labels) -> bool:
-    if not (old.corrected.all() and np.array_equal(old.frame, new.frame) and old.category[0] == new.category[0]):
+    if not (len(new) and np.array_equal(old.frame, new.frame) and old.category[0] == new.category[0]):
         return False
     gaps = (old.centre_m - new.centre_m, old.size_m - new.size_m, np.sin((old.yaw_rad - new.yaw_rad) / 2))
     return max(np.abs(gap).max() for gap in gaps) < 1e-4 and np.array_equal(old.attribute, new.attribute)
@@ -130,11 +130,17 @@ class CorrectionFile:
                 if name in gone and _only(rows, "action") == "reject":
                     continue
                 old = tracks.get(name, labels[:0])
-                if category := _only(rows, "category") * (_only(rows, "action") != "reject"):
-                    is_kept = len(old) and naming.published(old.category[0]) == _known(category, classes)
-                    category = old.category[0] if is_kept else naming.standard(_known(category, classes))
+                texts = rows["category"].to_pylist() if _only(rows, "action") != "reject" else [""] * len(rows)
+                rows = with_column(rows, "category", [text and _known(text, classes) for text in texts])
+                if category := _only(rows, "category"):
+                    is_kept = len(old) and naming.published(old.category[0]) == category
+                    category = old.category[0] if is_kept else naming.standard(category)
                 new = self._track(log, rows, name, str(category), old, labels)
-                if not (len(old) and len(new) and _is_same(old, new)):
+                # A copy of a table, in which other rows were edited, is no verdict on this track.
+                is_copy = not _only(rows, "action") and any(
+                    _is_same(each, new) for each in (old, old[old.accepted], old[~old.accepted])
+                )
+                if not is_copy and not (old.corrected.all() and _is_same(old, new)):
                     parts.setdefault(_only(rows, "author"), []).append(Edit("import", old, new))
         named = labels.corrected & np.isin(labels.uuid, self.logs[log.log_id]["track_uuid"].to_numpy().astype(str))
         return {author: _joined(each, labels[labels.corrected & ~named], tracks) for author, each in parts.items()}

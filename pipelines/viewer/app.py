@@ -24,7 +24,7 @@ def viewer(out: str, options: Options, log_ids: Sequence[str] = (), prefix: str 
     if len(chosen) > MAX_LOGS:
         print(f"Showing the first {MAX_LOGS:,} of {len(chosen):,} logs; choose others with --prefix or --log.")
     library = Library(output, chosen[:MAX_LOGS], options)
-    first = library.open_first()  # what is wrong with OUT shows in the terminal
+    first = library.open_first()
     warnings.filterwarnings("ignore", "Queued a .* on a closed connection")  # a tab was closed while it was drawn
     server = PrivateServer(port)
     server.gui.configure_theme(dark_mode=True, show_logo=False, show_share_button=False)

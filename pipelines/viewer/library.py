@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -53,29 +52,30 @@ class Library:
     def __init__(self, output: Output, log_ids: Sequence[str], options: Options) -> None:
         self.output, self.log_ids, self.options = output, log_ids, options
         self._assets: dict[tuple[str, str], Assets] = {}
-        self._ready: dict[str, Review] = {}
+        self._ready: dict[str, Future[Review]] = {}
         self._published: dict[str, Future[str | None]] = {}  # the last try for each log
         self._lock, self._publishing = threading.Lock(), ThreadPoolExecutor(1)
 
     def review(self, log_id: str) -> Review:
         """Each tab has its own, since a correction is of what that tab shows."""
-        if not (review := self._ready.pop(log_id, None)):
+        if not (ready := self._ready.pop(log_id, None)):
             return Review(self.output, log_id)
-        review.refresh()
+        (review := ready.result()).refresh()
         return review
 
     def open_first(self) -> str:
-        """Reads the first published log, and goes on with its scene while the user opens the page."""
+        """The first published log, which is read while the user opens the page."""
 
-        def read_ahead(review: Review) -> None:
-            with suppress(BadInput, OSError):
-                scenery = self.assets(review).scenery
-                scenery.stage(scenery.piece_name(int(review.base.timeline.times_ns[0])))
+        def read_scene(ready: Future[Review]) -> None:  # its faults are met again, and shown, by the tab
+            scenery = self.assets(review := ready.result()).scenery
+            scenery.stage(scenery.piece_name(int(review.base.timeline.times_ns[0])))
 
         for log_id in self.log_ids:
             if (manifest := self.output.manifest(log_id)) and manifest.current:
-                self._ready[log_id] = review = Review(self.output, log_id)
-                threading.Thread(target=read_ahead, args=(review,), daemon=True).start()
+                reader = ThreadPoolExecutor(1)
+                self._ready[log_id] = reader.submit(Review, self.output, log_id)
+                reader.submit(read_scene, self._ready[log_id])
+                reader.shutdown(wait=False)
                 return log_id
         raise BadInput(f"{self.output.store.address}: nothing is published here")
 

@@ -4,7 +4,6 @@ from html import escape
 from typing import Any
 
 import numpy as np
-from viser import Icon
 
 from .marks import LEGEND
 
@@ -55,10 +54,10 @@ class Panels:
         with tabs.add_tab("History"):
             self.author = gui.add_text("Your name", author)
             self.history = gui.add_dropdown("Show", [NOTHING], hint="Shows in grey what a correction replaced")
-            self.undo_shown = gui.add_button("Undo this correction", color="gray", icon=Icon.ARROW_BACK_UP)
+            self.undo_shown = gui.add_button("Undo this correction", color="gray")
             self.lines = gui.add_html("")
             gui.add_divider()
-            self.sign_off = gui.add_button("Sign off the log...", color="gray", icon=Icon.CHECKS)
+            self.sign_off = gui.add_button("Sign off the log...", color="gray")
         with tabs.add_tab("Show"):
             self.splats = gui.add_dropdown(
                 "Splats", [FROM_AFAR, ALWAYS, NEVER], hint="Near a track they hide its points"
@@ -79,10 +78,10 @@ class Panels:
         self.queue = gui.add_dropdown("Queue", [NOTHING], hint="By the errors that a look is expected to mend")
         self.step = gui.add_button_group("", ["Previous", "Next"])
         self.card = gui.add_html("")
-        self.accept = gui.add_button("Accept (Y)", color="green", icon=Icon.CHECK)
-        self.reject = gui.add_button("Reject (X)", color="red", icon=Icon.X)
-        self.flip = gui.add_button("Flip (F)", color="gray", icon=Icon.ARROWS_LEFT_RIGHT)
-        self.undo = gui.add_button("Undo my last change (U)", color="gray", icon=Icon.ARROW_BACK_UP)
+        self.accept = gui.add_button("Accept (Y)", color="green")
+        self.reject = gui.add_button("Reject (X)", color="red")
+        self.flip = gui.add_button("Flip (F)", color="gray")
+        self.undo = gui.add_button("Undo my last change (U)", color="gray")
         self.category = gui.add_dropdown("Class", [NOTHING], hint="Choose another to reclassify the track")
         with gui.add_folder("Move and resize", expand_by_default=False):
             self.drag = gui.add_checkbox("Drag in 3D", False)
