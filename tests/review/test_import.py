@@ -32,7 +32,13 @@ def test_boxes_and_verdicts_replace_their_tracks_once(tracks, take, own_output, 
 
     taller = [row | {"height_m": 5.0, "num_interior_pts": None} for row in tracks[0]]
     renamed = [row | {"track_uuid": "mine", "tx_m": row["tx_m"] + 0.2, "author": "Bo"} for row in tracks[1]]
-    file = [*taller, *renamed, *tracks[4], verdict(tracks[2], action="reject"), verdict(tracks[3], category="motorcycle")]
+    file = [
+        *taller,
+        *renamed,
+        *tracks[4],
+        verdict(tracks[2], action="reject"),
+        verdict(tracks[3], category="motorcycle"),
+    ]
     assert "would correct 4 tracks" in take(file, "--dry-run")[1] and not (own_output / "corrections").exists()
     assert "corrected 4 tracks" in take(file)[1]
     assert [(row["height_m"], row["origin"]) for row in published(taller[0]["track_uuid"])] == [(5, "correction")] * 6

@@ -12,6 +12,7 @@ import urllib.request
 from types import SimpleNamespace
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from splatlabel.models.geometry import box_corners
@@ -188,12 +189,14 @@ def until(condition):
         time.sleep(0.05)
 
 
-def test_a_tab_changes_logs_and_follows_others_without_lidar_or_source(own_archive, tmp_path, label, monkeypatch):
-    out, server, faults = tmp_path / "out", PrivateServer(0), []
-    label(own_archive, out, "sim-1", settings={"sampling": {"sensors": "camera"}, "checks": {"hold": []}})
-    label(own_archive, out, "sim-2")
+def test_a_tab_changes_logs_and_follows_others_without_lidar_or_source(own_archive, own_output, monkeypatch):
+    out, server, faults = own_output, PrivateServer(0), []
+    (path,) = out.glob("versions/sim-1/*/frames.parquet")
+    frames = pq.read_table(path)
+    rows = [row | {"sensors": [s for s in row["sensors"] if s["kind"] == "camera"]} for row in frames.to_pylist()]
+    pq.write_table(frames.from_pylist(rows, frames.schema), path)
     monkeypatch.setattr("splatlabel.pipelines.viewer.tab.POLL_S", 0.1)
-    library = Library(Output(out), ["sim-1", "sim-2"], Options("Ada"))
+    library = Library(Output(out), ["sim-1", "sim-2"], Options("Ada", str(own_archive)))
     client = SimpleNamespace(gui=server.gui, scene=server.scene, camera=SimpleNamespace())
     client.add_notification = lambda title, body, **_: faults.append(body)
     tab = Tab(client, library, library.open_first())
