@@ -34,8 +34,8 @@ os.environ.update(
 # goes on to files that need none, so that nothing is compiled twice. Then come the longest, so that both end together.
 FIRST = (
     *("test_labeling", "test_render", "test_store", "test_settings", "test_geometry", "test_kitti"),
-    *("test_dagster", "test_reconstruct", "test_training", "test_deployment", "test_ray", "test_install"),
-    *("test_offline", "test_real_drive"),
+    *("test_dagster", "test_reconstruct", "test_training", "test_deployment", "test_ray", "test_viewer"),
+    *("test_video_scenes", "test_install", "test_offline", "test_real_drive"),
 )
 
 
