@@ -85,7 +85,7 @@ def _is_under_something(scan: Scan, xy_m: ndarray, kind: FurtherClass) -> bool:
 def _is_seen_through(scan: Scan, xy_m: ndarray, kind: FurtherClass) -> bool:
     floor_m, radius_m = scan.ground.at(xy_m[None])[0], min(kind.size_m[:2]) / 2
     low_m, high_m = floor_m + ABOVE_GROUND_M, floor_m + 0.7 * kind.size_m[2]
-    return look(scan.ranges, scan.eye_m, xy_m[0], xy_m[1], low_m, high_m, radius_m)[2] >= 6
+    return bool(look(scan.ranges, scan.eye_m, xy_m[0], xy_m[1], low_m, high_m, radius_m)[2] >= 6)
 
 
 def _axis(scan: Scan, hit_m: ndarray, kind: FurtherClass) -> Float[ndarray, " 2"]:
