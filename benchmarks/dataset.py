@@ -3,7 +3,7 @@
     python benchmarks/dataset.py OUT [--judge score.py]
 
 OUT holds a labelled nuScenes scene. The devkit reads its export, so that both sides load the same files and boxes,
-and must give the same arrays. They take turns on one core, with warm files; opening the data set is not timed.
+and must give the same arrays. They take turns, with warm files, and their CPU time counts; opening is not timed.
 """
 
 import argparse

@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from importlib.metadata import version as installed_version
-from typing import Any
+from typing import Literal
 
 from ..storage.digest import digest
 from ..storage.errors import BadInput
@@ -42,7 +42,7 @@ def _record(form: Format, version: Version) -> Record:
     return Record(log_id=version.log_id, out=out, version_id=version.version_id, key=key, facts={})
 
 
-def _outcome(record: Record, status: Any) -> Outcome:
+def _outcome(record: Record, status: Literal["written", "unchanged"]) -> Outcome:
     amounts = {name: record.facts[name] for name in ("frames", "boxes", "views", "withheld") if name in record.facts}
     detail = ", ".join(f"{count:,} {name}" for name, count in amounts.items())
     return Outcome(record.log_id, status, detail, record.version_id, amounts=amounts)
@@ -54,12 +54,12 @@ def unchanged(form: Format, version: Version) -> Outcome | None:
 
 
 def write_log(form: Format, version: Version, stage: str) -> Iterator[Event]:
-    record, started, reported = _record(form, version), time.monotonic(), -REPORT_EVERY_S
+    record, reported = _record(form, version), -REPORT_EVERY_S
     for done, _ in enumerate(form.to.write(record, form.log_files(version, record.facts))):
         if time.monotonic() - reported >= REPORT_EVERY_S:
             reported = time.monotonic()
             yield Progress(version.log_id, stage, done)
-    yield replace(_outcome(record, "published"), seconds={stage: time.monotonic() - started})
+    yield _outcome(record, "written")
 
 
 def finish(form: Format, val: Sequence[str]) -> None:

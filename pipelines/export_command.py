@@ -41,7 +41,7 @@ def report(events: "Generator[Event, None, None]", logs: int, form: "Format") ->
 
     with closing(events):
         outcomes = follow(events, logs)
-    counts = Counter("written" if each.status == "published" else each.status for each in outcomes)
+    counts = Counter(each.status for each in outcomes)
     totals: Counter[str] = Counter()
     for outcome in outcomes:
         totals.update(outcome.amounts)

@@ -75,7 +75,7 @@ def rerig(
 
     with closing(execute(steps(), len(versions), compute)) as events:
         for event in events:
-            if isinstance(event, Outcome) and event.status == "published" and not form.to.record(event.log_id):
+            if isinstance(event, Outcome) and event.status == "written" and not form.to.record(event.log_id):
                 event = Outcome(event.log_id, "failed", f"the worker's {to} is not shared with this machine")
             yield event
     finish(form, val)

@@ -37,11 +37,11 @@ class Progress:
 class Outcome:
     """`planned` is a dry run's answer, and `prepared` that of a run which ends before publishing.
 
-    A log is `stopped` if its run gave up before the log's turn.
+    A log is `stopped` if its run gave up before the log's turn, and `written` by an export.
     """
 
     log_id: str
-    status: Literal["published", "unchanged", "held", "skipped", "failed", "stopped", "planned", "prepared"]
+    status: Literal["published", "unchanged", "held", "skipped", "failed", "stopped", "planned", "prepared", "written"]
     detail: str = ""
     version_id: str | None = None
     counts: Counts | None = None

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 __all__ = ["DriveDataset", "LabelledLog", "Sample", "collate"]
 
 OPEN_LOGS = 256  # in each worker; one of 20 s takes about a megabyte
-OPEN_DOWNLOADS = 4  # a recording in S3 is copied whole to the temporary folder
+OPEN_RECORDINGS, OPEN_DOWNLOADS = 32, 4  # a recording in S3 is copied whole to the temporary folder
 RAGGED = frozenset(
     (
         *("points", "boxes", "velocities", "labels", "scores", "track_ids", "num_points"),
@@ -132,8 +132,9 @@ class DriveDataset(Dataset[Sample]):
             return LogSamples(labelled, self.classes, self.cameras, self.image_size, self.future_s)
 
         origins = [each.origin for each in self._members if isinstance(each, Version)]
-        downloads = any(o.format == RecordingSource.format and "://" in str(self.source or o.address) for o in origins)
-        return lru_cache(OPEN_DOWNLOADS if downloads else OPEN_LOGS if origins else None)(read)
+        recordings = {str(self.source or each.address) for each in origins if each.format == RecordingSource.format}
+        limits = (OPEN_DOWNLOADS if "://" in address else OPEN_RECORDINGS for address in recordings)
+        return lru_cache(min(limits, default=OPEN_LOGS) if origins else None)(read)
 
     def __getitem__(self, index: int) -> Sample:
         return self.sample(index, int(self._epoch))

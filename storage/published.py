@@ -101,6 +101,15 @@ def stored_files(log: DriveLog) -> StoredSensors | None:
     return sensors if isinstance(sensors, StoredSensors) else None
 
 
+def is_plain_file(log: DriveLog, capture: Capture) -> bool:
+    """Whether any tool can read the capture's file as it is: a pinhole image, or a sweep in nuScenes' format."""
+    if not (files := stored_files(log)):
+        return False
+    if isinstance(capture, Image):
+        return not capture.lens and type(files).decode_image is StoredSensors.decode_image
+    return type(files).decode_sweep is StoredSensors.decode_sweep and files.floats_per_point == FLOATS_PER_POINT
+
+
 class Published:
     """Reads OUT, and opens each source once."""
 

@@ -11,11 +11,12 @@ import torch
 from jaxtyping import Float, UInt8
 from numpy import ndarray
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
 from ..models.drive import Frame, Image, Sweep
 from ..models.geometry import transform, turn_yaw, wrap
 from .errors import BadInput
-from .published import LabelledLog, VerifiedSensors, stored_files
+from .published import LabelledLog, VerifiedSensors, is_plain_file, stored_files
 from .store import FolderStore
 
 Sample = dict[str, Any]
@@ -159,8 +160,10 @@ class LogSamples:
 
         wanted = [*frame.sweeps * with_points, *(i for i in frame.images * with_images if i.sensor in self.rig)]
         files = stored_files(self.log)
-        with ThreadPoolExecutor(len(wanted) + 1) as pool:  # which hides the latency of S3
-            parts = list((pool.map if files and not isinstance(files.store, FolderStore) else map)(read, wanted))
+        # Threads hide the latency of S3, and use the cores that no loader's workers do.
+        is_threaded = files and not (isinstance(files.store, FolderStore) and get_worker_info())
+        with ThreadPoolExecutor(len(wanted) + 1) as pool:
+            parts = list(pool.map(read, wanted) if is_threaded else map(read, wanted))
         points = [np.zeros((0, 5), np.float32), *(part for part in parts if part is not None)]
         sample = {"images": torch.from_numpy(images).permute(0, 3, 1, 2)} if with_images else {}
         return sample | ({"points": torch.from_numpy(np.concatenate(points))} if with_points else {})
@@ -175,7 +178,7 @@ class LogSamples:
     def _read_image(self, image: Image, into: UInt8[ndarray, "height width 3"]) -> None:
         """A JPEG is decoded at no larger a size than is needed, and if that is the wanted one, in place."""
         sensors, (width, height) = self.log.sensors, self.size
-        if not isinstance(sensors, VerifiedSensors) or not stored_files(self.log) or image.lens:
+        if not isinstance(sensors, VerifiedSensors) or not is_plain_file(self.log, image):
             pixels = sensors.pixels(image)
         elif not (data := sensors.content(image)).startswith(_JPEG):
             pixels = sensors.decode_image(image, data)

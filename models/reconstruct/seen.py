@@ -79,7 +79,7 @@ class Photographer:
         """A picture from the view's centre that holds all of it, taken in the direction of the real camera.
 
         Gaussians are fitted to the order in which that direction sorts them, and to that camera's shading. Drawing so
-        and turning the picture afterwards, which is exact, is 1.5 dB better at a pitch of 10 degrees.
+        and turning the picture afterwards, which is exact, is nearly 2 dB better at a pitch of 10 degrees.
         """
         if not (look := self.painter.piece.cameras.get(view.camera)):
             return view

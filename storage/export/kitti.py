@@ -20,7 +20,7 @@ from ...models.scene import Boxes
 from ...models.sightlines import outlines
 from ..errors import BadInput
 from ..nuscenes_writer import encode_image
-from ..published import LabelledLog, stored_files
+from ..published import LabelledLog, is_plain_file
 from ..records import Version
 from ..sources.kitti_text import EARTH_RADIUS_M
 from .base import Format, held_out, in_turn, merged_points, named_boxes, original, sevens, sightings
@@ -164,7 +164,7 @@ class Kitti(Format):
     def _frame(self, labelled: LabelledLog, index: int, eye: Eye) -> tuple[list[File], list[tuple[int, str]]]:
         """The files, whose keys are a folder and a suffix, and the tracking labels with their tracks."""
         log, frame, image, here = labelled.log, labelled.log.frames[index], eye.image, labelled.boxes.frame == index
-        if image is eye.taken and stored_files(log) and not image.lens and image.path.lower().endswith(".png"):
+        if image is eye.taken and is_plain_file(log, image) and image.path.lower().endswith(".png"):
             picture = original(log, image, "image_2.png", self.options.copy)
         else:
             pixels = log.sensors.pixels(eye.taken)

@@ -30,10 +30,10 @@ from ..nuscenes_writer import (
     map_row,
     placed,
 )
-from ..published import LabelledLog, stored_files
+from ..published import LabelledLog, is_plain_file
 from ..records import Version
 from ..sources.base import day_of
-from ..sources.nuscenes import FLOATS_PER_POINT, NuScenesSource
+from ..sources.nuscenes import NuScenesSource
 from ..sources.nuscenes_boxes import rows_from_boxes
 from ..store import open_store
 from .base import Format, Item, Result, in_turn, merged_points, named_boxes, original, sightings
@@ -99,7 +99,7 @@ class NuScenes(Format):
             visible |= is_visible
         made = Pictures(visible.mean(axis=1))
         for image in frame.images:
-            is_file = stored_files(log) and not image.lens
+            is_file = is_plain_file(log, image)
             key = file_key(
                 log.log_id, frame, named[image.sensor], PurePosixPath(image.path).suffix if is_file else ".jpg"
             )
@@ -119,14 +119,12 @@ class NuScenes(Format):
 
     def _sweep(self, log: DriveLog, frame: Frame, lead: Sweep | None) -> tuple[Sweep, File, ndarray]:
         """All LiDARs as one, in the frame of the first. Without any it is empty: the devkit needs its pose."""
-        key, files = file_key(log.log_id, frame, LIDAR, ".pcd.bin"), stored_files(log)
+        key = file_key(log.log_id, frame, LIDAR, ".pcd.bin")
         own = next((sweep for sweep in frame.sweeps if lead and sweep.sensor == lead.sensor), None)
-        when = own or frame
-        sweep = Sweep(
-            LIDAR, key, when.timestamp_ns, when.world_from_ego, (own or lead).ego_from_sensor if lead else np.eye(4)
-        )  # type: ignore[union-attr]
+        when, mount = own or frame, (own or lead).ego_from_sensor if lead else np.eye(4)
+        sweep = Sweep(LIDAR, key, when.timestamp_ns, when.world_from_ego, mount)
         points = merged_points(log, frame, sweep.world_from_sensor)
-        if own and len(frame.sweeps) == 1 and files and files.floats_per_point == FLOATS_PER_POINT:
+        if own and len(frame.sweeps) == 1 and is_plain_file(log, own):
             file = original(log, own, key, self.options.copy)
         else:
             file = File(key, encode_sweep(points))
@@ -190,6 +188,7 @@ class NuScenes(Format):
         tables |= {name: list(table.values()) for name, table in rows.tables.items()}
         lacking = sum(not {image.sensor for image in f.images} >= CAMERA_YAWS_DEG.keys() for f in frames if f.is_key)
         facts.update(frames=len(keys), boxes=int(has_boxes.sum()), tokens=list(rows.tables["sample"]), lacking=lacking)
+        facts.update(unswept=sum(not log.frames[index].sweeps for index in keys))
         lines = (f"{name} {json.dumps(table)[1:-1]}" for name, table in tables.items())
         yield File(self.to.part_key(log.log_id), "\n".join(lines).encode())
 
@@ -263,11 +262,13 @@ class NuScenes(Format):
         for name in (IGNORED, *TABLES):
             data = json.dumps(rows[name]).encode() if name in rows else b"[%s]" % b",".join(parts.pop(name, []))
             yield File(f"{folder}/{name}.json", data)
-        self.notes.append(f"Tables: {folder}, with {len(sides['train'])} scenes to train and {len(held)} to validate")
+        self.notes.append(f"Tables: {folder}; scenes to train on: {len(sides['train'])}, to validate on: {len(held)}")
         if borrowed := sum(name != log_id for log_id, name in names.items()):
-            self.notes.append(f"{borrowed} scenes borrow names from nuScenes' splits; scene.json has their log_id")
+            self.notes.append(f"Scenes that borrow a name from nuScenes' splits: {borrowed}; see log_id in scene.json")
         if lacking := sum(record.facts["lacking"] for record in records):
             self.notes.append(f"{lacking} samples lack one of nuScenes' six cameras; mmdetection3d needs --pad-cameras")
+        if unswept := sum(record.facts["unswept"] for record in records):
+            self.notes.append(f"{unswept} samples have no LiDAR; their sweeps are empty files")
 
     def _map(self, key: str, address: str, path: str) -> bytes:
         """The copy from an earlier run will do, if the source has gone."""
