@@ -85,7 +85,7 @@ def witnessed(
 
 def filled_in(values: Float[ndarray, "h w c"], weight: Float[ndarray, "h w"]) -> Float[ndarray, "h w c"]:
     """Where the weight is zero, a weighted mean of the surroundings, from as far away as it takes."""
-    levels = [np.dstack([values * weight[..., None], weight]).astype(np.float32)]
+    levels: list[ndarray] = [np.dstack([values * weight[..., None], weight]).astype(np.float32)]
     while max(levels[-1].shape[:2]) > 1:
         levels.append(cv2.pyrDown(levels[-1]))
     mean = np.zeros((1, 1, values.shape[2]), np.float32)
@@ -179,7 +179,7 @@ class Surround:
         disparity, is_hole = cv2.resize(disparity, self.size), cv2.resize(is_hole, self.size)
         order = np.argsort(-self.poses[:, :3, 2] @ pose[:3, 2], kind="stable")
         found, place = witnessed(disparity * (1 - is_hole), intrinsics, pose, [self.witnesses[i] for i in order])
-        place, picture = place * np.float32(self.size) - np.float32(0.5), np.zeros_like(self.pixels[0])
+        place, picture = place * np.array(self.size, np.float32) - np.float32(0.5), np.zeros_like(self.pixels[0])
         for number, source in enumerate(order):
             left, top, width, height = cv2.boundingRect(is_own := (found == number).view(np.uint8))
             if width:

@@ -18,6 +18,7 @@ from ..storage.store import open_store
 from .task import Event, Outcome, Progress, failure
 
 FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (NuScenes, Results, Kitti)}
+AMOUNTS = ["frames", "boxes", "views", "withheld"]
 REPORT_EVERY_S = 0.5
 
 
@@ -43,14 +44,14 @@ def _record(form: Format, version: Version) -> Record:
 
 
 def _outcome(record: Record, status: Literal["written", "unchanged"]) -> Outcome:
-    amounts = {name: record.facts[name] for name in ("frames", "boxes", "views", "withheld") if name in record.facts}
+    amounts = {name: record.facts[name] for name in AMOUNTS if name in record.facts}
     detail = ", ".join(f"{count:,} {name}" for name, count in amounts.items())
     return Outcome(record.log_id, status, detail, record.version_id, amounts=amounts)
 
 
 def unchanged(form: Format, version: Version) -> Outcome | None:
     record = form.to.finished(version.log_id, _record(form, version).key)
-    return record and _outcome(record, "unchanged")
+    return _outcome(record, "unchanged") if record else None
 
 
 def write_log(form: Format, version: Version, stage: str) -> Iterator[Event]:

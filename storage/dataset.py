@@ -146,7 +146,7 @@ class DriveDataset(Dataset[Sample]):
         member = bisect_right(self._starts, index) - 1
         log, number = self._readers[os.getpid()](member), index - self._starts[member]
         with_points = self.points or self.depth or bool(self.viewpoints)
-        sample = {"index": index} | log.head(number) | log.boxes(number) | log.calibration(number)
+        sample: Sample = {"index": index} | log.head(number) | log.boxes(number) | log.calibration(number)
         sample |= log.sensors(number, self.images, with_points)
         if self.depth:
             from ..models.lidar_depth import sparse_depth  # numba is slow to import

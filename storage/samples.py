@@ -158,7 +158,10 @@ class LogSamples:
             self._read_image(capture, images[names.index(capture.sensor)])
             return None
 
-        wanted = [*frame.sweeps * with_points, *(i for i in frame.images * with_images if i.sensor in self.rig)]
+        wanted: list[Image | Sweep] = [
+            *frame.sweeps * with_points,
+            *(i for i in frame.images * with_images if i.sensor in self.rig),
+        ]
         files = stored_files(self.log)
         # Threads hide the latency of S3, and use the cores that no loader's workers do.
         is_threaded = files and not (isinstance(files.store, FolderStore) and get_worker_info())

@@ -44,8 +44,8 @@ def _turned(canvas: View, view: View, pixels: ndarray, disparity: ndarray, alpha
         for each, kind in ((pixels, cv2.INTER_CUBIC), (disparity, cv2.INTER_NEAREST), (alpha, cv2.INTER_NEAREST))
     )
     a, b, c = homography[2]  # which gives the canvas's depth of a point at depth 1 in the view
-    disparity *= np.float32(a * np.arange(view.width) + c) + np.float32(b * np.arange(view.height))[:, None]
-    return pixels, disparity, alpha
+    depth = a * np.arange(view.width) + c + b * np.arange(view.height)[:, None]
+    return pixels, disparity * depth.astype(np.float32), alpha
 
 
 class Photographer:

@@ -23,7 +23,8 @@ from ..sources.base import EncodedSensors
 from ..store import FolderStore
 from .destination import WRITERS, Destination, File, Record
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 ONE_IN_VAL = 5
 _DEPTH_PIXELS = 30_000

@@ -103,7 +103,8 @@ class Destination:
     def write(self, record: Record, files: Iterable[File]) -> Iterator[str]:
         """Replace a part's files, and yield the key of each as it is made. `record.facts` may grow until the end."""
         old, record_key = self.record(record.log_id), self._record_key(record.log_id)
-        known, made = dict(old.files if old else {}), {}
+        known = dict(old.files if old else {})
+        made: dict[str, list[str]] = {}
 
         def flush(batch: list[File]) -> None:
             due = []

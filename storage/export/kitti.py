@@ -230,7 +230,7 @@ class Kitti(Format):
 
     def shared_files(self, records: Sequence[Record], val: Sequence[str]) -> Iterator[File]:
         held = held_out([record.log_id for record in records], val)
-        listed = sorted([*row, record.log_id] for record in records for row in record.facts["listed"])
+        listed: list[list[Any]] = sorted([*row, record.log_id] for record in records for row in record.facts["listed"])
         sides = {"train": [row for row in listed if row[-1] not in held], "trainval": listed, "test": listed[:1]}
         sides["val"] = [row for row in listed if row[-1] in held]
         for side, rows in sides.items():

@@ -167,7 +167,8 @@ class NuScenes(Format):
                 return replace(frame, sweeps=(sweep,), images=()), file
             return None
 
-        frames, columns, visible = [], {}, np.zeros(len(labelled.boxes))
+        frames, visible = [], np.zeros(len(labelled.boxes))
+        columns: dict[str, Row] = {}
         for index, (frame, made) in zip(keys, self.each_frame(keyframe, keys), strict=True):
             yield from made.files
             frames.append(frame)

@@ -174,7 +174,7 @@ def test_pixel_gaussians_show_what_the_changed_rig_would(drives, name):
     drive, change = drives[1], PRESETS[name]
     image = drive.log.frames[2].images[0]
     dataset = DriveDataset([LabelledLog.of(drive.log, drive.truth)], viewpoints=Viewpoints(rigs=[change]))
-    sample, (camera, _, time_s) = dataset[2], drive._view(image)
+    sample, (camera, _, time_s) = dataset[2], drive.view(image)
     true = drive.world.picture(
         camera, drive.true_pose(image.timestamp_ns) @ change.apply(camera.ego_from_camera), time_s
     )

@@ -59,7 +59,7 @@ def test_pictures_calibration_and_boxes_are_those_of_the_changed_rig(rerig, fitt
     nusc, real = opened(tmp_path), drive.log.frames[3].images[0]
     row = nusc.get("sample_data", nusc.sample[3]["data"]["CAM_FRONT"])
     np.testing.assert_allclose(poses(nusc, row), [real.world_from_ego, change.apply(real.ego_from_sensor)], atol=1e-6)
-    camera, _, time_s = drive._view(real)
+    camera, _, time_s = drive.view(real)
     true = drive.world.picture(
         camera, drive.true_pose(real.timestamp_ns) @ change.apply(camera.ego_from_camera), time_s
     )
