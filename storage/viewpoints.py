@@ -25,7 +25,8 @@ from .published import LabelledLog
 from .samples import Sample
 from .scenes import StoredScene
 
-# From a frame's images, intrinsics and `ego_from_camera` to Gaussians in its ego frame.
+# From a frame's images, intrinsics and `ego_from_camera` to Gaussians in its ego frame. One that also has a method
+# `depth_m` of the same arguments gives only the Gaussians' places, and the images give their colours.
 FeedForward = Callable[[Tensor, Tensor, Tensor], Cloud]
 
 OPEN_SCENES, OPEN_PIECES = 64, 8  # in each worker
@@ -77,6 +78,8 @@ class Viewpoints:
 
     def _views(self, sample: Sample, poses: ndarray, labelled: LabelledLog, out: str) -> Views:
         own = [sample[name][sample["camera_valid"]] for name in ("images", "intrinsics", "ego_from_camera")]
+        if depth_m := getattr(self.gaussians, "depth_m", None):
+            return Surround(own[0], own[1], own[2], depth_m=depth_m(*own).detach()).draw(poses)
         if callable(self.gaussians):
             with torch.no_grad():
                 return draw(self.gaussians(*own), own[1], poses, (own[0].shape[3], own[0].shape[2]))

@@ -205,3 +205,15 @@ def test_a_feed_forward_networks_gaussians_are_drawn(labelled):
     middle = torch.nonzero(~sample["novel_unseen"][0]).float().mean(0) + 0.5
     np.testing.assert_allclose(middle, [cy + fy * np.tan(np.radians(5)), cx], atol=0.5)
     assert sample["novel_images"][0, :, int(middle[0]), int(middle[1])].tolist() == [255, 0, 0]
+
+
+def test_a_networks_depth_places_the_pixels(labelled):
+    def wall(images, intrinsics, ego_from_camera):
+        return torch.full(images[:, 0].shape, 10.0)
+
+    wall.depth_m = wall
+    sample = DriveDataset(labelled, cameras=["CAM_FRONT"], viewpoints=Viewpoints(wall, [RigChange(up_m=1)]))[0]
+    rows = round(sample["intrinsics"][0, 1, 1].item() / 10)
+    new, old = sample["novel_images"][0, :, rows + 2 :].float(), sample["images"][0].float()
+    errors = [(new - old[:, 2 + by : old.shape[1] - rows + by]).abs().mean() for by in (0, -2, 2)]
+    assert errors[0] < min(errors[1:]) and sample["novel_unseen"][0, : rows - 2].all()
