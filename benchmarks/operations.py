@@ -100,11 +100,11 @@ def backfill(folder: Path) -> None:
     source, corrupt = folder / "source", {}
     detections = save_fleet(200, source)
     for number, sensor, damage in (
-        (7, "LIDAR_TOP", lambda data: data[:-3]),
-        (42, "LIDAR_TOP", lambda data: b"\xff" * len(data)),
+        (7, "CAM_FRONT", lambda data: data[:-300]),
+        (42, "CAM_FRONT", lambda data: b"\xff" * len(data)),
         (43, "CAM_FRONT", lambda data: b"<html>"),
         (120, "CAM_FRONT", lambda data: data[: len(data) // 2]),
-        (199, "LIDAR_TOP", lambda data: b"\0"),
+        (199, "CAM_FRONT", lambda data: b"\0"),
     ):
         for path in source.glob(f"samples/log-{number:03}/{sensor}/*"):
             corrupt[path] = path.read_bytes()
