@@ -118,7 +118,7 @@ def _problem(slots: Slots, matches: Matches, scans: list[Scan]) -> Problem:
 def is_swept(slots: Slots, scans: list[Scan]) -> Bool[ndarray, " n"]:
     """Whether a LiDAR has measured each row's track in some frames."""
     has_lidar = np.array([scan.has_lidar for scan in scans])[slots.frame]
-    return np.asarray(np.bincount(slots.track, has_lidar * slots.score) > 1)[slots.track]
+    return np.asarray(np.bincount(slots.track, has_lidar * slots.score)[slots.track] > 1)
 
 
 def measure_ranges(slots: Slots, matches: Matches, scans: list[Scan]) -> Ranges:
