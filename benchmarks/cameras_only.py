@@ -81,7 +81,7 @@ def measure(condition: str, number: int, denoiser: Denoiser) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("conditions", nargs="*", metavar="CONDITION", help=f"of {', '.join(CONDITIONS)}; default: all")
-    parser.add_argument("--drives", type=int, default=6, help="for each condition; default: %(default)s")
+    parser.add_argument("--drives", type=int, default=4, help="for each condition; default: %(default)s")
     args = parser.parse_args()
     if set(args.conditions) - set(CONDITIONS):
         parser.error("give only the conditions that --help lists")
