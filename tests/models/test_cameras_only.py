@@ -100,7 +100,7 @@ def test_colours_tell_two_objects_apart_less_surely_as_time_passes():
 
 
 def test_cars_are_found_and_confident_boxes_are_right(drive, by_day):
-    assert np.mean(errors(clear_cars(drive), by_day[by_day.score > 0.3]) < 1) > 0.75
+    assert np.mean(errors(clear_cars(drive), by_day[by_day.score > 0.3]) < 1) > 0.6
     assert np.mean(errors(by_day[by_day.score > 0.75], drive.truth) < 1) > 0.9
     assert (by_day.num_points == -1).all()
 

@@ -34,7 +34,7 @@ def test_a_log_without_boxes_passes(tables):
     empty = tables | {"labels": tables["labels"][:0], "review": tables["review"][:0]}
     assert check_schema(empty).passed
     assert not check_plausibility(empty).conclusive
-    assert profile(empty) == {"boxes_per_frame": 0, "lidar_share": 1}
+    assert profile(empty) == {"boxes_per_frame": 0, "lidar_share": 0}  # its inventory lists no file that was read
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_the_loss_falls_and_a_log_is_kept_apart(trained):
     first, *_, last = map(json.loads, (trained / "curves.jsonl").read_text().splitlines())
     assert last["loss"] < 0.8 * first["loss"] and last["centres"] < first["centres"] and "distillation" in last
     assert list(json.loads((trained / "run.json").read_text())["versions"]) == ["sim-2"]
-    assert "car" in json.loads((trained / "validation.json").read_text())["ap"]
+    assert "pedestrian" in json.loads((trained / "validation.json").read_text())["ap"]
     assert (trained / "curves.png").exists()
 
 

@@ -43,7 +43,7 @@ def test_status_shows_each_log(own_archive, own_output, label, cli, rows):
     good, bad = json.loads(cli("status", own_output, "--json")[1])["logs"]
     accepted = [row for row in rows(own_output, "labels") if row["log_id"] == "sim-1"]
     every = [row for row in rows(own_output) if row["log_id"] == "sim-1"]
-    assert good["version"]["accepted"]["car"] == sum(row["category"] == "car" for row in accepted)
+    assert good["version"]["accepted"]["bicycle"] == sum(row["category"] == "bicycle" for row in accepted)
     assert good["version"]["accepted_share"] == len(accepted) / len(every)
     assert (good["state"], len(good["version"]["checks"]), good["seconds"]["propose"] > 0) == ("published", 5, True)
     assert PIL.Image.open(good["version"]["preview"]).height == 480

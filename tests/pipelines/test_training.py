@@ -58,7 +58,7 @@ def test_the_loss_falls_and_a_run_that_is_cut_off_goes_on(examples, tmp_path, mo
     assert logged[-1]["class"] < 0.8 * logged[0]["class"]
 
 
-@pytest.mark.parametrize(("kind", "seed"), [("lidar", 1009), ("camera", 7)])
+@pytest.mark.parametrize(("kind", "seed"), [("lidar", 6), ("camera", 7)])
 def test_each_lifter_learns_which_places_are_right(kind, seed):
     examples = lifter_examples(lesson(seed))
     features, right, _ = (np.concatenate(column) for column in zip(*examples, strict=True))

@@ -263,7 +263,7 @@ def test_from_s3_to_s3_gives_the_same_files(labelled, archive, exported, bucket,
 def test_own_names_corrections_and_padding(archive, own_output, label, rows, export, cli, tmp_path):
     label(archive, own_output, "sim-2", settings={"classes": {"rename": {"car": "a thing", "pedestrian": "a thing"}}})
     doubtful = [row for row in rows(own_output, "review") if row["log_id"] == "sim-2"]
-    track = [row for row in doubtful if row["track_uuid"] == doubtful[0]["track_uuid"]]
+    track = [row | {"tx_m": row["tx_m"] + 0.2} for row in doubtful if row["track_uuid"] == doubtful[0]["track_uuid"]]
     pq.write_table(pa.Table.from_pylist(track), tmp_path / "fix.parquet")
     assert cli("correct", own_output, "--import", tmp_path / "fix.parquet", "--author", "test")[0] == 0
     labels = [row for row in rows(own_output, "labels") if row["log_id"] == "sim-2"]
