@@ -97,7 +97,7 @@ def _nodes() -> list[dict[str, float]]:
 class Pool:
     def __init__(self, compute: ComputeSettings, logs: int, gives_way: bool = True) -> None:
         """On a cluster, a pool that gives way hands each actor's resources back now and then, to whoever waits."""
-        self.shape = pool_shape(compute, _nodes(), logs)
+        self.compute, self.logs, self.shape = compute, logs, pool_shape(compute, _nodes(), logs)
         self.node_wait_minutes, self.fitted_at = compute.node_wait_minutes, time.monotonic()
         self.start_by = None if compute.ray_address else time.monotonic() + START_TIMEOUT_S
         self.lease_s = compute.give_way_minutes * 60 if gives_way and compute.ray_address else float("inf")
@@ -123,12 +123,21 @@ class Pool:
                 if self.members:
                     ready, _ = ray.wait(list(self.members), timeout=1 if is_full else 0)
                     if not ready and is_full and self.queue:  # no actor has started yet
+                        self._shrink_to_fit()
                         yield Progress(self.queue[0].task.log_id, WAITING, note=self._why_none())
                     for call in ready:
                         yield from self._hear(call)
         finally:
             for member in self.members.values():
                 ray.kill(member.actor)
+
+    def _shrink_to_fit(self) -> None:
+        """Workers are sized for the largest node, and that may have been lost since."""
+        shape = pool_shape(self.compute, _nodes(), self.logs) if self.compute.ray_address else self.shape
+        if shape.cpus < self.shape.cpus and shape.gpus == self.shape.gpus:
+            self.shape = shape
+            for call in [call for call, member in self.members.items() if member.ready_at is None]:
+                ray.kill(self.members.pop(call).actor)
 
     def _why_none(self) -> str:
         """Empty if the cluster is only busy. One without a fitting node is given time to grow."""

@@ -114,6 +114,12 @@ def test_a_cluster_without_a_fitting_node_is_reported_and_given_up(cluster, nap,
         list(events)
 
 
+def test_workers_shrink_when_the_node_that_they_were_sized_for_is_gone(cluster, nap):
+    pool = Pool(ComputeSettings(ray_address=cluster, node_wait_minutes=0.5), 1)
+    pool.shape = PoolShape(1, 999, 0.0)
+    assert [event.log_id for event in pool.run(iter([nap("a")])) if isinstance(event, Outcome)] == ["a"]
+
+
 def test_a_backfill_gives_way_to_a_nightly_run_on_a_full_cluster(cluster, nap, eventually):
     whole = {"ray_address": cluster, "cpus_per_worker": int(ray.cluster_resources()["CPU"]), "give_way_minutes": 0.001}
     with ThreadPoolExecutor() as pool:
