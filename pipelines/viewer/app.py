@@ -30,6 +30,7 @@ def viewer(out: str, options: Options, log_ids: Sequence[str] = (), prefix: str 
     server.gui.configure_theme(dark_mode=True, show_logo=False, show_share_button=False)
     server.gui.set_panel_label("splatlabel")
     server.scene.configure_default_lights(enabled=False, cast_shadow=False)
+    server.scene.configure_environment_map(None)  # nothing here is lit, and a browser takes long to filter one
 
     @server.on_client_connect
     async def _(client: viser.ClientHandle) -> None:
