@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -77,6 +78,8 @@ class Tab:
     def _draw(self) -> None:
         self.drawing.draw(self._trouble or self._saving or "Reading the scene..." * self._is_new)
         self._on_screen = self.desk.chosen
+        if self._is_new:  # a browser that is slow to draw splats would hold the images back until it has
+            time.sleep(0.4)
         self.drawing.draw_splats()
         if self._is_new:
             self._is_new = False
