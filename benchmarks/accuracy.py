@@ -37,10 +37,10 @@ from splatlabel.models.scene import Boxes
 from splatlabel.models.sim import simulate
 from splatlabel.models.taxonomy import CLASSES
 from splatlabel.pipelines.evaluation.compare import in_view
-from splatlabel.pipelines.job import Job
+from splatlabel.pipelines.labeling.job import Job
+from splatlabel.pipelines.labeling.worker import Worker
 from splatlabel.pipelines.plan import Plan, Request
 from splatlabel.pipelines.settings import load_settings
-from splatlabel.pipelines.worker import Worker
 
 PROTOCOL = config_factory("detection_cvpr_2019")
 ABLATIONS = Path(__file__).parent / "ablations"

@@ -24,10 +24,10 @@ from splatlabel.models.drive import DriveLog, Image, Points, Sweep
 from splatlabel.models.propose import propose
 from splatlabel.models.scene import Detections
 from splatlabel.models.sim import simulate
-from splatlabel.pipelines.job import Job
+from splatlabel.pipelines.labeling.job import Job
+from splatlabel.pipelines.labeling.worker import Worker
 from splatlabel.pipelines.plan import Plan, Request
 from splatlabel.pipelines.settings import load_settings
-from splatlabel.pipelines.worker import Worker
 
 Found = Mapping[str, Detections]
 Case = tuple[str, DriveLog, Found]

@@ -27,8 +27,8 @@ from splatlabel.pipelines.reconstruction import reconstruct
 from splatlabel.pipelines.rendering import Renderer
 from splatlabel.pipelines.run import label
 from splatlabel.pipelines.settings import load_settings
-from splatlabel.pipelines.training.examples import examples_of
-from splatlabel.pipelines.training.loop import Schedule, Worker, train
+from splatlabel.pipelines.training.denoiser.examples import examples_of
+from splatlabel.pipelines.training.denoiser.loop import Schedule, Worker, train
 from transformers import DetrConfig, DetrForObjectDetection, DetrImageProcessor, ResNetConfig
 
 Result = TypeVar("Result")

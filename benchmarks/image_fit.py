@@ -25,8 +25,8 @@ from splatlabel.models.propose import propose
 from splatlabel.models.propose.slots import Slots
 from splatlabel.models.scene import Detections
 from splatlabel.models.taxonomy import CLASSES, FAMILY, TYPICAL_SIZE_M, VEHICLE
-from splatlabel.pipelines.training.examples import Examples
-from splatlabel.pipelines.training.loop import Schedule, Worker, train
+from splatlabel.pipelines.training.denoiser.examples import Examples
+from splatlabel.pipelines.training.denoiser.loop import Schedule, Worker, train
 from splatlabel.storage.sources import Sampling, open_source
 
 GRID_M, RANGE_M = 2.0, 35.0

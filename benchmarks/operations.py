@@ -26,7 +26,7 @@ from unittest.mock import patch
 
 import pyarrow.dataset
 from splatlabel.pipelines.demo import save_fleet
-from splatlabel.pipelines.discovery import new_logs
+from splatlabel.pipelines.labeling.discovery import new_logs
 from splatlabel.pipelines.plan import Plan, Request
 from splatlabel.pipelines.settings import load_settings
 from splatlabel.pipelines.status import status
@@ -222,7 +222,7 @@ def ui(folder: Path, count: int) -> None:
     """Dagster's SQLite database gets one materialization of `labels` for each log, without a preview."""
     import sqlalchemy
     from dagster import AssetMaterialization, DagsterInstance
-    from splatlabel.pipelines.ui import dagster_home
+    from splatlabel.pipelines.cli.ui import dagster_home
 
     os.environ["DAGSTER_HOME"] = str(folder / "home")
     names = Output(folder / "out").log_ids()[:count]

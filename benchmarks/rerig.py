@@ -20,13 +20,13 @@ from splatlabel.models.geometry import overlaps_2d, project, transform
 from splatlabel.models.reconstruct.metrics import psnr
 from splatlabel.models.reconstruct.photos import view_of
 from splatlabel.models.rig import VR_DRIVE, RigChange
-from splatlabel.models.sightlines import outlines
 from splatlabel.models.taxonomy import CLASSES, FAMILY, VEHICLE
+from splatlabel.models.views.visibility import outlines
 from splatlabel.pipelines.settings import load_settings
 from splatlabel.storage.export.base import sevens
+from splatlabel.storage.export.nuscenes_writer import encode_image
 from splatlabel.storage.export.rerig import NewRig, Rerig
 from splatlabel.storage.hub import model_folder
-from splatlabel.storage.nuscenes_writer import encode_image
 from splatlabel.storage.published import Published
 
 RIGS = {"original": RigChange()} | VR_DRIVE

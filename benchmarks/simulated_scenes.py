@@ -19,7 +19,7 @@ from splatlabel.models.sim import SimulatedDrive, simulate
 from splatlabel.models.sim.drive import LANE_WIDTH_M
 from splatlabel.pipelines.demo import save_drives
 from splatlabel.pipelines.rendering import Renderer
-from splatlabel.storage.lanes import encode_lanes
+from splatlabel.storage.user_files.lanes import encode_lanes
 
 SEEDS, SHIFT_M = (1_000_000,), 3.0
 

@@ -24,7 +24,7 @@ from splatlabel.models.geometry import project, transform
 from splatlabel.models.points import containment
 from splatlabel.models.propose.scans import Scan, frame_points, scan_log
 from splatlabel.models.scene import Boxes, Detections
-from splatlabel.pipelines.recipe import resolve_models
+from splatlabel.pipelines.labeling.recipe import resolve_models
 from splatlabel.pipelines.settings import Settings
 from splatlabel.pipelines.stages.ingest import check_captures, take_inventory
 from splatlabel.pipelines.stages.observe import observe

@@ -7,11 +7,11 @@ from functools import lru_cache
 from dagster import AssetExecutionContext, AssetKey, AssetSpec, BackfillPolicy, MaterializeResult, multi_asset
 
 from ..models.checks import NAMES, Check
+from ..pipelines.labeling.recipe import LastStage
 from ..pipelines.plan import Plan, Selection
-from ..pipelines.recipe import LastStage
 from ..pipelines.run import run
+from ..pipelines.runners.task import Outcome
 from ..pipelines.status import describe
-from ..pipelines.task import Outcome
 from ..storage.errors import BadInput
 from ..storage.ledger import Ledger, Report
 from ..storage.output import Output

@@ -6,9 +6,9 @@ from datetime import date
 from dagster import Config, Failure, Nothing, OpExecutionContext, Out, Output, define_asset_job, job, op
 from pydantic import Field
 
-from ..pipelines.console import estimate, outcome_lines
 from ..pipelines.plan import Plan, Selection
-from ..pipelines.task import Outcome
+from ..pipelines.runners.task import Outcome
+from ..pipelines.summaries import estimate, outcome_lines
 from .assets import labeling
 from .partitions import logs
 from .reporting import NIGHTLY_TAG

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dagster import AssetExecutionContext, AssetSpec, BackfillPolicy, MaterializeResult, multi_asset
 
 from ..pipelines.reconstruction import reconstruct
-from ..pipelines.task import Outcome
+from ..pipelines.runners.task import Outcome
 from .partitions import LOGS_PER_RUN, logs
 from .reporting import POOL, Metadata, report_outcomes
 from .resources import Labeler, plain_failures

@@ -19,8 +19,8 @@ from dagster import (
     TableSchema,
 )
 
-from ..pipelines.console import outcome_lines, problem
-from ..pipelines.task import Event, Outcome
+from ..pipelines.runners.task import Event, Outcome
+from ..pipelines.summaries import outcome_lines, problem
 from ..storage.output import Output
 
 POOL = "ray"  # of the steps that take Ray's actors

@@ -6,7 +6,7 @@ from dagster import AssetExecutionContext, AssetSpec, BackfillPolicy, Config, Ma
 from pydantic import Field
 
 from ..models.rig import PRESETS, RigChange
-from ..pipelines.task import Event, Outcome
+from ..pipelines.runners.task import Event, Outcome
 from ..storage.errors import BadInput
 from ..storage.published import Published
 from .partitions import LOGS_PER_RUN, logs

@@ -20,7 +20,7 @@ from dagster import (
     sensor,
 )
 
-from ..pipelines.discovery import new_logs
+from ..pipelines.labeling.discovery import new_logs
 from ..pipelines.webhook import notify
 from ..storage.output import Output
 from .checks import CHECKED

@@ -12,11 +12,11 @@ from ..models.drive import DriveLog
 from ..models.scene import Detections
 from ..models.sim import SimulatedDrive, simulate
 from ..models.sim.drive import LANE_WIDTH_M
-from ..storage.coco import encode_coco
-from ..storage.lanes import encode_lanes
-from ..storage.nuscenes_writer import NuScenesWriter
+from ..storage.export.nuscenes_writer import NuScenesWriter
 from ..storage.output import Output
 from ..storage.store import open_store
+from ..storage.user_files.coco import encode_coco
+from ..storage.user_files.lanes import encode_lanes
 from .evaluation.compare import compare
 from .picture import frame_picture
 

@@ -15,7 +15,7 @@ from ..storage.export.nuscenes import NuScenes
 from ..storage.export.results import Results
 from ..storage.records import Version
 from ..storage.store import open_store
-from .task import Event, Outcome, Progress, failure
+from .runners.task import Event, Outcome, Progress, failure
 
 FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (NuScenes, Results, Kitti)}
 AMOUNTS = ["frames", "boxes", "views", "withheld"]

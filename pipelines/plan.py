@@ -10,22 +10,22 @@ from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 
-from ..storage.coco import CocoFile
 from ..storage.digest import digest
 from ..storage.errors import BadInput, Conflict
 from ..storage.ledger import Ledger, Report, Run, Setback, Standing
 from ..storage.output import PIN, Output
-from ..storage.proposals import ProposalFile
 from ..storage.records import Origin, Pin, now
 from ..storage.sources import open_source
 from ..storage.store import open_store, stamps_of
-from .discovery import published_id, why_wait
-from .estimate import Rates
-from .job import Inputs, Job, Unread, kept_outcome
-from .recipe import LastStage, Mode, Need, Recipe, making_of, resolve_calibration, resolve_models
+from ..storage.user_files.coco import CocoFile
+from ..storage.user_files.proposals import ProposalFile
+from .labeling.discovery import published_id, why_wait
+from .labeling.estimate import Rates
+from .labeling.job import Inputs, Job, Unread, kept_outcome
+from .labeling.recipe import LastStage, Mode, Need, Recipe, making_of, resolve_calibration, resolve_models
+from .runners.task import Outcome, failure
 from .settings import Settings
 from .stages.observe import images_to_observe
-from .task import Outcome, failure
 
 RECENT_LOGS = 200  # for drift and estimates
 NIGHTLY_TRIES = 3  # of a log that fails through no fault of its own

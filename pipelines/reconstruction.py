@@ -9,9 +9,9 @@ from ..storage.errors import BadInput
 from ..storage.output import Output
 from ..storage.sources import Source, reopen_source
 from .run import execute
+from .runners.task import Event, Outcome, Task, failure
 from .settings import Settings
 from .stages.reconstruct import Reconstruction, fit_record, load_restorer
-from .task import Event, Outcome, Task, failure
 
 
 def reconstruct(

@@ -16,9 +16,9 @@ from ..models.reconstruct.painter import Painter
 from ..models.render import rendering_device
 from ..storage.errors import BadInput
 from ..storage.output import Output, file_name
-from ..storage.scenes import SLACK_NS, StoredScene
+from ..storage.scenes.stored import SLACK_NS, StoredScene
 from ..storage.store import Store
-from ..storage.views import WantedView
+from ..storage.user_files.views import WantedView
 from .scratch import scratch_folder
 
 

@@ -12,15 +12,15 @@ from ..storage.errors import BadInput
 from ..storage.export.rerig import NewRig, Rerig, fitted_scene
 from ..storage.published import Published
 from ..storage.records import Version
-from ..storage.rig_file import read_rig
+from ..storage.user_files.rig import read_rig
 from .export import finish, prepare, unchanged, write_log
 from .run import execute
+from .runners.task import Event, Outcome, Progress, Task, failure
 from .settings import ComputeSettings
 from .stages.reconstruct import keep_freed_memory
-from .task import Event, Outcome, Progress, Task, failure
 
 if TYPE_CHECKING:
-    from .host import Host
+    from .runners.host import Host
 
 STAGE = "render"
 

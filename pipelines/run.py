@@ -7,11 +7,11 @@ from itertools import chain
 
 from ..storage.errors import BadInput
 from ..storage.ledger import FEW_LOGS
-from .cluster import ray_session
-from .host import Host
 from .plan import Plan, Request
+from .runners.cluster import ray_session
+from .runners.host import Host
+from .runners.task import Event, Outcome, Task
 from .settings import ComputeSettings
-from .task import Event, Outcome, Task
 
 RECENT_OUTCOMES = 20  # among which held logs are counted
 FAULTS_IN_A_ROW = 10  # of the machines or the storage, such as a full disk
@@ -31,7 +31,7 @@ def execute(
                 yield from host.do(each) if isinstance(each, Task) else [each]
         else:
             with ray_session(compute.ray_address):
-                from .actors import Pool
+                from .runners.actors import Pool
 
                 yield from Pool(compute, logs - done, gives_way).run(chain([step], remaining))
 

@@ -12,7 +12,7 @@ from ..models.taxonomy import LABEL_RANGE_M
 from ..storage.errors import BadInput
 from ..storage.sources import Sampling, SourceSettings
 from ..storage.store import split_address
-from ..storage.typed_files import read_yaml
+from ..storage.user_files.typed import read_yaml
 from .class_settings import ClassSettings, FurtherSettings
 
 FILE_SETTINGS = (("source", "vehicle"), ("filter", "calibration"), ("denoiser", "weights"))

@@ -149,7 +149,7 @@ class DriveDataset(Dataset[Sample]):
         sample: Sample = {"index": index} | log.head(number) | log.boxes(number) | log.calibration(number)
         sample |= log.sensors(number, self.images, with_points)
         if self.depth:
-            from ..models.lidar_depth import sparse_depth  # numba is slow to import
+            from ..models.views.lidar_depth import sparse_depth  # numba is slow to import
 
             sample["depth"] = sparse_depth(sample["points"], sample["intrinsics"], sample["ego_from_camera"], log.size)
         if self.viewpoints:

@@ -15,7 +15,7 @@ from .errors import BadInput
 from .ledger import INDEX, report_key
 from .output import TABLES, Output, file_name, manifest_key, mirror_keys, tombstone_key, work_folder
 from .records import Document, Manifest, Version, now
-from .scene_cache import scene_file
+from .scenes.cache import scene_file
 from .snapshots import all_snapshots, remove_from_snapshots
 from .store import Stamp, open_store
 

@@ -16,14 +16,14 @@ from ..models.reconstruct.assets import View
 from ..models.reconstruct.painter import Painter
 from ..models.reconstruct.seen import Photographer
 from ..models.render import Cloud
-from ..models.reproject import Surround, Views, draw
 from ..models.rig import RigChange, RigRange
+from ..models.views.reproject import Surround, Views, draw
 from .digest import digest
 from .errors import BadInput
 from .output import Output
 from .published import LabelledLog
 from .samples import Sample
-from .scenes import StoredScene
+from .scenes.stored import StoredScene
 
 # From a frame's images, intrinsics and `ego_from_camera` to Gaussians in its ego frame. One that also has a method
 # `depth_m` of the same arguments gives only the Gaussians' places, and the images give their colours.

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from splatlabel.pipelines.cluster import LOOPBACK_ONLY, NO_REPORTS
+from splatlabel.pipelines.runners.cluster import LOOPBACK_ONLY, NO_REPORTS
 
 # No test may reach beyond loopback, or use the credentials of whoever runs it.
 for name in [

@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from ..geometry import project
 from ..render import Rendering
-from ..reproject import Witness, witnessed
+from ..views.reproject import Witness, witnessed
 from .assets import View
 from .painter import Painter
 

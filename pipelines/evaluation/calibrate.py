@@ -7,7 +7,6 @@ import numpy as np
 from numpy import ndarray
 
 from ...models.calibration import fit_calibration
-from ...storage.audit import SHEET, Draw, DrawnBox, DrawnFrame, read_audit, write_audit
 from ...storage.digest import digest
 from ...storage.errors import BadInput
 from ...storage.output import Output
@@ -15,6 +14,7 @@ from ...storage.records import CalibrationFile, Version
 from ...storage.sources import Source, reopen_source
 from ...storage.store import Store, split_address
 from ...storage.tables import frames_at
+from ...storage.user_files.audit import SHEET, Draw, DrawnBox, DrawnFrame, read_audit, write_audit
 from ..review import Review
 from .closeups import closeups
 from .compare import compare, judge, match, published_boxes, ranges_m

@@ -18,8 +18,8 @@ from nuscenes.eval.detection.algo import accumulate, calc_ap
 from nuscenes.eval.detection.evaluate import DetectionEval
 from nuscenes.eval.tracking.evaluate import TrackingEval
 
+from ...storage.export.nuscenes_writer import CATEGORY_NAMES, write_tables
 from ...storage.export.results import results
-from ...storage.nuscenes_writer import CATEGORY_NAMES, write_tables
 from ...storage.sources.nuscenes_tables import Row, Tables
 from ...storage.store import FolderStore
 from .compare import Comparison, in_view

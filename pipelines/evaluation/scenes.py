@@ -25,11 +25,11 @@ from ...models.reconstruct.photos import Photo, take_photos
 from ...models.reconstruct.stereo import rays_of
 from ...storage.errors import BadInput
 from ...storage.hub import model_folder
-from ...storage.lanes import read_lanes
 from ...storage.output import Output, file_name
 from ...storage.records import FORMAT_VERSION, Version
 from ...storage.sources import reopen_source
 from ...storage.store import Store
+from ...storage.user_files.lanes import read_lanes
 from ..rendering import Renderer
 from ..scratch import scratch_folder
 from ..stages.ingest import check_captures, take_inventory

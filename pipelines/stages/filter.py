@@ -9,7 +9,7 @@ from scipy.spatial.transform import Rotation
 from ...models.calibration import Calibration
 from ...models.geometry import transform
 from ...models.scene import Gaussians, Scene
-from ...storage.splats import scene_from_boxes
+from ...storage.scenes.splats import scene_from_boxes
 
 
 def check_scene(scene: Scene) -> None:

@@ -15,14 +15,14 @@ from ...storage.errors import BadInput
 from ...storage.named_tables import with_published_names
 from ...storage.output import TABLES, Output
 from ...storage.records import Commit, Counts, Held, Inventory, Manifest, ModelIds, Version, now
-from ...storage.scene_cache import RawScene
-from ...storage.splats import scene_files
+from ...storage.scenes.cache import RawScene
+from ...storage.scenes.splats import scene_files
 from ...storage.tables import Coverage, frame_table, label_table, with_column
-from ..job import Inputs, Job, version_key
-from ..preview import preview
+from ..labeling.job import Inputs, Job, version_key
+from ..runners.task import Outcome
 from ..settings import Settings
-from ..task import Outcome
 from .check import check_drift, check_gaps, check_plausibility, check_schema, profile
+from .preview import preview
 from .publish_corrections import Publisher
 
 UNRECORDED_SETTINGS = {"compute", "discovery", "reconstruct"}  # they have no say in the labels

@@ -19,18 +19,18 @@ from ...storage.errors import BadInput
 from ...storage.hub import PinnedModel
 from ...storage.output import Output, version_folder, work_folder
 from ...storage.records import Version
-from ...storage.scenes import FITTED, SCENE, StoredScene, piece_files
+from ...storage.scenes.splats import FittedPiece
+from ...storage.scenes.stored import FITTED, SCENE, StoredScene, piece_files
 from ...storage.sources import Pending
-from ...storage.splats import FittedPiece
+from ..runners.task import READING, Event, Outcome, Progress, Task
 from ..settings import ReconstructSettings
-from ..task import READING, Event, Outcome, Progress, Task
 from .ingest import without_lost
 from .publish import publish_refinement
 
 if TYPE_CHECKING:
     from ...models.reconstruct.assets import Piece
     from ...models.reconstruct.pieces import Stretch
-    from ..host import Host
+    from ..runners.host import Host
 
 SAVE_EVERY_S, REPORT_EVERY_S = 120.0, 1.0
 MAX_CHECKPOINT_BYTES = 5 << 30

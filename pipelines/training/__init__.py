@@ -1,1 +1,1 @@
-"""Training of the proposal lifter, the autoencoders and the denoiser."""
+"""`splatlabel train`: a package or module for each model, and what they share."""

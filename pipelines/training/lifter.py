@@ -1,8 +1,12 @@
 """Trains the lifter on frustums whose true objects are known."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 from numpy import ndarray
+from rich.progress import track
+from safetensors.torch import save_file
 
 from ...models import taxonomy as tax
 from ...models.geometry import box_corners, overlaps_2d, project, transform, turn
@@ -11,6 +15,7 @@ from ...models.propose.lifter import Lifter, Lifters
 from ...models.propose.scans import Scan, View
 from ...models.propose.slots import Slots
 from ...models.sim.teaching import Lesson, lesson
+from .cores import on_all_cores
 
 Examples = tuple[ndarray, ...]  # features, whether the place is right, and regression targets
 _NOISE = 0.05
@@ -91,3 +96,12 @@ def _train(lifter: Lifter, examples: list[Examples], steps: int) -> None:
         ).backward()
         optimiser.step()
         schedule.step()
+
+
+def train_lifter(folder: Path, drives: int, steps: int) -> None:
+    """What `splatlabel train lifter` does."""
+    simulated = track(on_all_cores(simulated_places, range(drives)), "Simulating", drives)
+    examples = [part for drive in simulated for part in drive]
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(train_lifters(examples, steps).state_dict(), folder / "lifter.safetensors")
+    print(f"Wrote {folder / 'lifter.safetensors'}")

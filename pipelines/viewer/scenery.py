@@ -16,7 +16,7 @@ from ...models.reconstruct.assets import Track
 from ...models.scene import Gaussians
 from ...storage.output import Output
 from ...storage.records import Version
-from ...storage.scenes import StoredScene
+from ...storage.scenes.stored import StoredScene
 
 MAX_GAUSSIANS = 1_500_000  # what a laptop's browser sorts and draws at a steady rate
 PARKED_M = 0.3

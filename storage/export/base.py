@@ -13,9 +13,9 @@ from numpy import ndarray
 
 from ...models.drive import Capture, DriveLog, Frame, Image, Points
 from ...models.geometry import Pose, transform
-from ...models.lidar_depth import dense_disparity, ground_plane
 from ...models.scene import Boxes
-from ...models.sightlines import Seven, probe
+from ...models.views.lidar_depth import dense_disparity, ground_plane
+from ...models.views.visibility import Seven, probe
 from ..digest import digest
 from ..published import LabelledLog, Published, stored_files
 from ..records import Version

@@ -14,17 +14,17 @@ from scipy.spatial.transform import Rotation
 
 from ...models.drive import Image
 from ...models.geometry import Pose, pose_from, project, transform, turn, wrap
-from ...models.lidar_depth import ground_plane
 from ...models.rig import looking
 from ...models.scene import Boxes
-from ...models.sightlines import outlines
+from ...models.views.lidar_depth import ground_plane
+from ...models.views.visibility import outlines
 from ..errors import BadInput
-from ..nuscenes_writer import encode_image
 from ..published import LabelledLog, is_plain_file
 from ..records import Version
 from ..sources.kitti_text import EARTH_RADIUS_M
 from .base import Format, held_out, in_turn, merged_points, named_boxes, original, sevens, sightings
 from .destination import File, Record
+from .nuscenes_writer import encode_image
 
 TYPES = {"car": "Car", "truck": "Truck", "pedestrian": "Pedestrian", "bicycle": "Cyclist"}
 TYPES_BY_ATTRIBUTE = {"pedestrian.sitting_lying_down": "Person_sitting", "cycle.without_rider": "Misc"}

@@ -15,9 +15,17 @@ from numpy import ndarray
 from ...models.drive import DriveLog, Frame, Image, Sweep
 from ...models.geometry import pose_from, transform
 from ...models.rig import looking
-from ...models.sightlines import PROBES
+from ...models.views.visibility import PROBES
 from ..errors import BadInput
-from ..nuscenes_writer import (
+from ..published import LabelledLog, is_plain_file
+from ..records import Version
+from ..sources.base import day_of
+from ..sources.nuscenes import NuScenesSource
+from ..sources.nuscenes_boxes import rows_from_boxes
+from ..store import open_store
+from .base import Format, Item, Result, in_turn, merged_points, named_boxes, original, sightings
+from .destination import File, Record
+from .nuscenes_writer import (
     BLANK_MAP,
     CATEGORY_NAMES,
     TABLES,
@@ -30,14 +38,6 @@ from ..nuscenes_writer import (
     map_row,
     placed,
 )
-from ..published import LabelledLog, is_plain_file
-from ..records import Version
-from ..sources.base import day_of
-from ..sources.nuscenes import NuScenesSource
-from ..sources.nuscenes_boxes import rows_from_boxes
-from ..store import open_store
-from .base import Format, Item, Result, in_turn, merged_points, named_boxes, original, sightings
-from .destination import File, Record
 from .results import check_tokens
 from .stock_names import CAMERA_YAWS_DEG, LIDAR, channels, plain, scene_names
 

@@ -13,22 +13,22 @@ from numpy import ndarray
 
 from ...models.drive import DriveLog, Frame, Image
 from ...models.geometry import turn
-from ...models.lidar_depth import ground_plane
 from ...models.reconstruct.assets import View
 from ...models.reconstruct.painter import Painter
 from ...models.reconstruct.seen import Photographer, Shot
 from ...models.rig import RigCamera, RigChange
 from ...models.scene import Boxes
-from ...models.sightlines import PROBES, probe
+from ...models.views.lidar_depth import ground_plane
+from ...models.views.visibility import PROBES, probe
 from ..digest import digest
 from ..errors import BadInput
-from ..nuscenes_writer import encode_image
 from ..published import LabelledLog, Published
 from ..records import Version
-from ..scenes import StoredScene
+from ..scenes.stored import StoredScene
 from .base import Item, Options, Result, sevens
 from .destination import File, Record
 from .nuscenes import NuScenes, Pictures, file_key
+from .nuscenes_writer import encode_image
 
 MAX_UNSEEN = 0.5
 

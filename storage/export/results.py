@@ -11,11 +11,11 @@ from ...models.drive import DriveLog
 from ...models.scene import Boxes
 from ...models.taxonomy import ATTRIBUTES
 from ..errors import BadInput
-from ..nuscenes_writer import CATEGORY_NAMES, Row
 from ..records import Version
 from ..sources.nuscenes_boxes import rows_from_boxes
 from .base import Format
 from .destination import File, Record
+from .nuscenes_writer import CATEGORY_NAMES, Row
 
 TASK_CLASSES = {
     "detection": list(CATEGORY_NAMES),

@@ -5,9 +5,9 @@ import pytest
 from scipy.special import expit, logit
 from splatlabel.models.calibration import Calibration, fit_calibration
 from splatlabel.pipelines.cli import main
-from splatlabel.storage.audit import read_verdicts
 from splatlabel.storage.errors import BadInput
 from splatlabel.storage.output import Output
+from splatlabel.storage.user_files.audit import read_verdicts
 
 
 def overconfident(count, seed):

@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 from splatlabel.models.naming import Naming
-from splatlabel.pipelines import worker
 from splatlabel.pipelines.evaluation.compare import compare, judge
+from splatlabel.pipelines.labeling import worker
 from splatlabel.pipelines.settings import load_settings
 from splatlabel.storage.errors import BadInput
 from splatlabel.storage.output import Output

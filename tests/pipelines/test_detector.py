@@ -12,13 +12,13 @@ from splatlabel.models.geometry import wrap
 from splatlabel.models.reference.config import MOMENTS_S, Architecture
 from splatlabel.models.taxonomy import CLASSES
 from splatlabel.pipelines.detection import detect_frames, open_detector
-from splatlabel.pipelines.training.clips import Clips
-from splatlabel.pipelines.training.detector_run import pretrained_resnet
-from splatlabel.pipelines.training.detector_trainer import Recipe, Trainer
-from splatlabel.pipelines.training.muon import Muon
+from splatlabel.pipelines.training.detector.clips import Clips
+from splatlabel.pipelines.training.detector.muon import Muon
+from splatlabel.pipelines.training.detector.run import pretrained_resnet
+from splatlabel.pipelines.training.detector.trainer import Recipe, Trainer
 from splatlabel.storage.dataset import DriveDataset, LabelledLog
-from splatlabel.storage.proposals import ProposalFile
 from splatlabel.storage.sources import open_source
+from splatlabel.storage.user_files.proposals import ProposalFile
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,7 @@ def test_a_run_that_was_cut_off_ends_with_the_same_weights(command, cli, tmp_pat
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Trainer, "save", save_and_stop)
-    monkeypatch.setattr("splatlabel.pipelines.training.detector_run._SAVE_EVERY_S", -1)
+    monkeypatch.setattr("splatlabel.pipelines.training.detector.run._SAVE_EVERY_S", -1)
     assert cli(*command(tmp_path / "cut", *options))[0] == 130
     status, printed = cli(*command(tmp_path / "cut", *options, "--no-memory"))
     assert status == 2 and "another --no-memory" in printed

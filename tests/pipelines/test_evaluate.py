@@ -4,10 +4,10 @@ from dataclasses import replace
 import numpy as np
 import PIL.Image
 import pytest
-from splatlabel.pipelines import worker
 from splatlabel.pipelines.cli import main
 from splatlabel.pipelines.evaluation.compare import match
 from splatlabel.pipelines.evaluation.report import evaluate
+from splatlabel.pipelines.labeling import worker
 from splatlabel.storage.store import FolderStore
 
 

@@ -13,7 +13,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from botocore.config import Config
 from botocore.retries.standard import ExponentialBackoff
-from splatlabel.pipelines import run, worker
+from splatlabel.pipelines import run
+from splatlabel.pipelines.labeling import worker
 from splatlabel.pipelines.plan import Selection
 from splatlabel.storage import s3
 from splatlabel.storage.output import Output

@@ -6,10 +6,11 @@ from datetime import date
 
 import pytest
 from splatlabel.models.detector import Detector
-from splatlabel.pipelines import recipe, run, worker
-from splatlabel.pipelines.discovery import new_logs
-from splatlabel.pipelines.host import Host
+from splatlabel.pipelines import run
+from splatlabel.pipelines.labeling import recipe, worker
+from splatlabel.pipelines.labeling.discovery import new_logs
 from splatlabel.pipelines.plan import Plan, Request, Selection
+from splatlabel.pipelines.runners.host import Host
 from splatlabel.pipelines.settings import load_settings
 from splatlabel.storage import ledger
 from splatlabel.storage.errors import BadInput

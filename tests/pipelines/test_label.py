@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from splatlabel.models.detector import Detector
-from splatlabel.pipelines import worker
+from splatlabel.pipelines.labeling import worker
 from splatlabel.pipelines.stages.observe import images_to_observe
 from splatlabel.storage.output import Output
 from splatlabel.storage.store import FolderStore

@@ -7,7 +7,7 @@ import shutil
 import PIL.Image
 import pyarrow.parquet as pq
 import pytest
-from splatlabel.pipelines import recipe, worker
+from splatlabel.pipelines.labeling import recipe, worker
 from splatlabel.pipelines.stages.publish import publish_refinement
 from splatlabel.storage import removal
 from splatlabel.storage.errors import BadInput

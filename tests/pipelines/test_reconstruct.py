@@ -23,8 +23,8 @@ from splatlabel.pipelines.cli import main
 from splatlabel.pipelines.demo import save_drives
 from splatlabel.pipelines.rendering import Renderer
 from splatlabel.pipelines.stages import reconstruct as stage
-from splatlabel.storage.lanes import encode_lanes
 from splatlabel.storage.output import Output
+from splatlabel.storage.user_files.lanes import encode_lanes
 
 LOG = "sim-2"
 QUICK = {"passes": 1, "gaussians": 6000, "megapixels": 0.003}

@@ -11,8 +11,8 @@ from splatlabel.models.denoiser.config import PRESETS
 from splatlabel.models.sim import simulate, teaching
 from splatlabel.models.sim.teaching import lesson
 from splatlabel.pipelines.cli import main
-from splatlabel.pipelines.training import lessons, loop
-from splatlabel.pipelines.training.examples import Examples, examples_of
+from splatlabel.pipelines.training.denoiser import lessons, loop
+from splatlabel.pipelines.training.denoiser.examples import Examples, examples_of
 from splatlabel.pipelines.training.lifter import lifter_examples, train_lifters
 
 TINY = "--preset", "tiny", "--steps", "4", "--batch", "8"

@@ -17,7 +17,7 @@ from splatlabel.models.sim import simulate
 from splatlabel.pipelines.cli import main
 from splatlabel.pipelines.demo import save_drives
 from splatlabel.pipelines.rendering import Renderer
-from splatlabel.pipelines.training import gaussians
+from splatlabel.pipelines.training.gaussians import run as gaussians
 from splatlabel.storage.dataset import DriveDataset
 from splatlabel.storage.depth_models import FeedForward
 from splatlabel.storage.errors import BadInput

@@ -8,8 +8,8 @@ import pytest
 from scipy.spatial.transform import Rotation
 from splatlabel.models.geometry import project, transform
 from splatlabel.pipelines.stages.ingest import check_captures, content_key
-from splatlabel.storage.coco import CocoFile
 from splatlabel.storage.errors import BadInput
+from splatlabel.storage.user_files.coco import CocoFile
 from tape import JPEG, VIDEO, Tape, image_message, pose_times
 
 RAW, INFO = "/cam_front/image_raw", "/cam_front/camera_info"

@@ -10,9 +10,9 @@ from scipy.spatial.transform import Rotation
 from splatlabel.models.geometry import pose_from, transform
 from splatlabel.models.sim import simulate
 from splatlabel.pipelines.stages.ingest import captures
-from splatlabel.storage.coco import encode_coco
 from splatlabel.storage.output import Output
 from splatlabel.storage.sources import reopen_source
+from splatlabel.storage.user_files.coco import encode_coco
 from tape import MS, add_sweep, pose_times, record
 
 LOG_ID = "car7/2024-05-01/run_0.bag"

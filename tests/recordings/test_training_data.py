@@ -6,8 +6,8 @@ import numpy as np
 import PIL.Image
 from nuscenes import NuScenes
 from splatlabel.models.scene import Detections
-from splatlabel.storage.coco import encode_coco
 from splatlabel.storage.dataset import DriveDataset
+from splatlabel.storage.user_files.coco import encode_coco
 
 
 def test_images_are_undistorted_and_sweeps_between_keyframes_are_exported(tape, read, label, cli, tmp_path):

@@ -11,7 +11,7 @@ from splatlabel.pipelines.review import Review, reviewed_truth
 from splatlabel.pipelines.stages.publish import publish_refinement
 from splatlabel.storage.errors import BadInput
 from splatlabel.storage.output import Output
-from splatlabel.storage.scenes import StoredScene
+from splatlabel.storage.scenes.stored import StoredScene
 from splatlabel.storage.sources import open_source
 from splatlabel.storage.store import FolderStore
 

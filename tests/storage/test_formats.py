@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from splatlabel.storage.detection_cache import Entry
 from splatlabel.storage.records import CalibrationFile, Manifest, Version
-from splatlabel.storage.splats import SceneFile
+from splatlabel.storage.scenes.splats import SceneFile
 
 KINDS = {
     "manifest": Manifest,

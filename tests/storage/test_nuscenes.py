@@ -12,7 +12,7 @@ from splatlabel.models.geometry import project, transform
 from splatlabel.models.sim import simulate
 from splatlabel.storage.digest import digest
 from splatlabel.storage.errors import BadInput
-from splatlabel.storage.nuscenes_writer import NuScenesWriter
+from splatlabel.storage.export.nuscenes_writer import NuScenesWriter
 from splatlabel.storage.sources import Sampling, open_source
 from splatlabel.storage.store import FolderStore
 

@@ -10,10 +10,10 @@ import numpy as np
 import PIL.Image
 import pytest
 from splatlabel.pipelines.stages.ingest import check_geometry
-from splatlabel.storage.coco import encode_coco
 from splatlabel.storage.errors import BadInput
 from splatlabel.storage.output import Output
 from splatlabel.storage.sources import Sampling, SourceSettings, open_source, reopen_source
+from splatlabel.storage.user_files.coco import encode_coco
 
 MANUAL = Path(__file__).parents[2] / "docs/recordings.md"
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from pyquaternion import Quaternion
 from splatlabel.models.scene import Gaussians
-from splatlabel.storage.splats import encode_ply
+from splatlabel.storage.scenes.splats import encode_ply
 
 
 def test_an_independent_reader_gets_the_gaussians_back(tmp_path):

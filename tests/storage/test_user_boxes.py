@@ -4,11 +4,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from splatlabel.storage.coco import CocoFile
 from splatlabel.storage.errors import BadInput
-from splatlabel.storage.proposals import ProposalFile
 from splatlabel.storage.sources import open_source
 from splatlabel.storage.tables import label_table
+from splatlabel.storage.user_files.coco import CocoFile
+from splatlabel.storage.user_files.proposals import ProposalFile
 
 
 @pytest.fixture(scope="module")

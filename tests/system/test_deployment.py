@@ -22,7 +22,7 @@ import yaml
 from botocore import UNSIGNED
 from botocore.config import Config
 from botocore.exceptions import ClientError
-from splatlabel.pipelines.cluster import LOOPBACK_ONLY, NO_REPORTS
+from splatlabel.pipelines.runners.cluster import LOOPBACK_ONLY, NO_REPORTS
 from splatlabel.pipelines.settings import load_settings
 
 INFRA = Path(__file__).resolve().parents[2] / "infra"

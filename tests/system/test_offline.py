@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 from splatlabel.models.sim import simulate
-from splatlabel.pipelines.cluster import LOOPBACK_ONLY, NO_REPORTS
 from splatlabel.pipelines.demo import save_drives
+from splatlabel.pipelines.runners.cluster import LOOPBACK_ONLY, NO_REPORTS
 
 NAMESPACE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 TRACE = ["strace", "--follow-forks", "--seccomp-bpf", "--trace=connect,sendto,sendmsg,sendmmsg"]

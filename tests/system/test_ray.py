@@ -8,13 +8,13 @@ from contextlib import contextmanager
 
 import pytest
 import ray
-from splatlabel.pipelines.actors import Pool, PoolShape, pool_shape
-from splatlabel.pipelines.cluster import ray_session
-from splatlabel.pipelines.console import follow
+from splatlabel.pipelines.cli.outcomes import follow
 from splatlabel.pipelines.plan import Plan, Request
 from splatlabel.pipelines.run import run
+from splatlabel.pipelines.runners.actors import Pool, PoolShape, pool_shape
+from splatlabel.pipelines.runners.cluster import ray_session
+from splatlabel.pipelines.runners.task import Outcome, Progress, Task
 from splatlabel.pipelines.settings import ComputeSettings, load_settings
-from splatlabel.pipelines.task import Outcome, Progress, Task
 from splatlabel.storage.errors import BadInput
 
 GIB = 1 << 30

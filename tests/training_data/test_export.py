@@ -21,7 +21,7 @@ from pyquaternion import Quaternion
 from splatlabel.models.drive import Image
 from splatlabel.models.geometry import box_corners, pose_from, project, transform
 from splatlabel.models.rig import looking
-from splatlabel.models.sightlines import outlines, probe
+from splatlabel.models.views.visibility import outlines, probe
 from splatlabel.pipelines.cli import main
 from splatlabel.storage.export import destination
 from splatlabel.storage.export.kitti import Eye

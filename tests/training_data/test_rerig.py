@@ -16,7 +16,7 @@ from splatlabel.models.rig import PRESETS, RigChange, looking
 from splatlabel.pipelines.cli import main
 from splatlabel.storage.dataset import DriveDataset
 from splatlabel.storage.errors import BadInput
-from splatlabel.storage.rig_file import read_rig
+from splatlabel.storage.user_files.rig import read_rig
 from splatlabel.storage.viewpoints import Viewpoints
 
 LOG = "sim-2"

@@ -13,7 +13,7 @@ from scipy.spatial.transform import Rotation
 from ....models.geometry import Pose, pose_from
 from ...errors import BadInput
 from ...store import Store
-from ...typed_files import read_yaml
+from ...user_files.typed import read_yaml
 from ..options import Options
 from .messages import frame_name
 

@@ -1,0 +1,1 @@
+"""What carries out tasks: one process, or a pool of Ray actors."""

@@ -1,0 +1,1 @@
+"""Training of the network that predicts Gaussians from images."""
