@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,14 +31,16 @@ CAMERAS, FIELD_OF_VIEW_RAD = 3, np.radians(68)
 TRAINING_FRAMES, TEST_FRAMES, NOVEL_VIEWS = 16, 5, 3
 FIRST_TRAINING_SEED, FIRST_TEST_SEED = 3_000_000, 4_000_000  # the shipped labeler has seen neither
 _VEHICLE_SEED = 3  # its cameras are 1.83 m above the road, under a 32-beam LiDAR
+_OVERSAMPLING = 2  # a simulated pixel is one ray, so its edges tell nothing finer than a pixel until it is reduced
 _FILTER = FilterSettings()
 
 Drive = dict[str, list[Batch]]  # its frames, by the kind of their labels or view
 
 
 def vehicle(size: tuple[int, int], change: RigChange = RIGS["original"]) -> Rig:
-    """Three cameras that look ahead and 60 degrees to each side."""
-    (width, height), rig = size, random_rig(np.random.default_rng(_VEHICLE_SEED), CAMERAS, size[0])
+    """Three cameras that look ahead and 60 degrees to each side, with images that will be reduced to `size`."""
+    width, height = (side * _OVERSAMPLING for side in size)
+    rig = random_rig(np.random.default_rng(_VEHICLE_SEED), CAMERAS, width)
     focal, cameras = width / 2 / np.tan(FIELD_OF_VIEW_RAD / 2), []
     intrinsics = np.array([[focal, 0, width / 2], [0, focal, height / 2], [0, 0, 1]])
     for camera in rig.cameras:
@@ -51,7 +54,7 @@ def _denoiser() -> Denoiser:
     return Denoiser("joint", torch.device("cpu"), None)
 
 
-def _samples(drive: SimulatedDrive, boxes: Boxes, accepted: np.ndarray | None = None, **options: bool) -> DriveDataset:
+def _samples(drive: SimulatedDrive, boxes: Boxes, accepted: np.ndarray | None = None, **options: Any) -> DriveDataset:
     labelled = LabelledLog.of(drive.log, boxes, accepted)
     claims = [claim._replace(range_m=_FILTER.covered_range_m) for claim in labelled.claims]
     return DriveDataset([replace(labelled, claims=claims)], classes=CLASSES, future_s=MOMENTS_S, **options)
@@ -87,8 +90,8 @@ def training_drive(number: int, size: tuple[int, int], folder: Path, until_s: fl
     drive = simulate(FIRST_TRAINING_SEED + number, TRAINING_FRAMES, rig=vehicle(size))
     boxes = compose_boxes(_denoiser()(propose(drive.log, drive.detections)))
     boxes, rng = boxes[boxes.score >= _FILTER.floor], np.random.default_rng(number)
-    ours = _samples(drive, boxes, boxes.score >= Calibration().threshold)
-    true = _samples(drive, drive.truth[drive.truth.num_points > 0], images=False, points=False)
+    ours = _samples(drive, boxes, boxes.score >= Calibration().threshold, image_size=size)
+    true = _samples(drive, drive.truth[drive.truth.num_points > 0], image_size=size, images=False, points=False)
     frames: Drive = {kind: [] for kind in ("ours", "true", *(f"novel{view}" for view in range(NOVEL_VIEWS)))}
     for index in range(TRAINING_FRAMES):
         sample = ours[index]
@@ -115,7 +118,7 @@ def test_drive(number: int, size: tuple[int, int], folder: Path, until_s: float)
     seed, length, frames = FIRST_TEST_SEED + number, PAST + TEST_FRAMES + STEPS, {}
     truth = simulate(seed, length, rig=vehicle(size)).truth
     for name, change in RIGS.items():
-        samples = _samples(simulate(seed, length, rig=vehicle(size, change)), truth, points=False)
+        samples = _samples(simulate(seed, length, rig=vehicle(size, change)), truth, image_size=size, points=False)
         frames[name] = [frame_of(samples[PAST + index], CAMERAS) for index in range(TEST_FRAMES)]
     _save(frames, path)
     return path
