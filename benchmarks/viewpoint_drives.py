@@ -16,12 +16,12 @@ from splatlabel.models.denoiser import Denoiser
 from splatlabel.models.propose import propose
 from splatlabel.models.reference.batch import Batch, frame_of, novel_frame_of
 from splatlabel.models.reference.config import MOMENTS_S, PAST, STEPS
-from splatlabel.models.reproject import Surround
 from splatlabel.models.rig import VR_DRIVE, RigChange, RigRange
 from splatlabel.models.scene import Boxes
 from splatlabel.models.sim import SimulatedDrive, simulate
 from splatlabel.models.sim.rig import Rig, random_rig
 from splatlabel.models.taxonomy import CLASSES
+from splatlabel.models.views.reproject import Surround
 from splatlabel.pipelines.settings import FilterSettings
 from splatlabel.storage.dataset import DriveDataset, LabelledLog
 from torch import Tensor

@@ -27,10 +27,10 @@ from splatlabel.models.reference.network import Found, Network
 from splatlabel.models.reference.optics import picked
 from splatlabel.models.reference.scoring import score
 from splatlabel.models.taxonomy import CLASSES
+from splatlabel.pipelines.cli.train import image_size
 from splatlabel.pipelines.stages.reconstruct import keep_freed_memory
-from splatlabel.pipelines.training.detector_command import image_size
-from splatlabel.pipelines.training.detector_run import pretrained_resnet
-from splatlabel.pipelines.training.detector_trainer import Recipe, Trainer
+from splatlabel.pipelines.training.detector.run import pretrained_resnet
+from splatlabel.pipelines.training.detector.trainer import Recipe, Trainer
 
 
 class Run(NamedTuple):
