@@ -80,9 +80,16 @@ class Frame:
     images: tuple[Image, ...]
     sweeps: tuple[Sweep, ...]
 
+    def ego_from(self, capture: Capture) -> Pose:
+        """Where the sensor was when it took the capture, in this frame's ego frame."""
+        return np.asarray(np.linalg.inv(self.world_from_ego) @ capture.world_from_sensor)
+
 
 class Sensors(Protocol):
-    """Gives the content of a log's captures on demand, so that a log is never in memory as a whole."""
+    """Gives the content of a log's captures on demand, so that a log is never in memory as a whole.
+
+    Several threads may ask at once.
+    """
 
     def pixels(self, image: Image) -> UInt8[ndarray, "height width 3"]: ...
 
