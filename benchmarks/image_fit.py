@@ -21,6 +21,7 @@ from splatlabel.models.denoiser.image_features import ImageEncoder
 from splatlabel.models.denoiser.network import Latents
 from splatlabel.models.denoiser.objective import targets_for
 from splatlabel.models.denoiser.windows import Packer, cut_windows
+from splatlabel.models.devices import best_device
 from splatlabel.models.propose import propose
 from splatlabel.models.propose.slots import Slots
 from splatlabel.models.scene import Detections
@@ -30,7 +31,7 @@ from splatlabel.pipelines.training.denoiser.loop import Schedule, Worker, train
 from splatlabel.storage.sources import Sampling, open_source
 
 GRID_M, RANGE_M = 2.0, 35.0
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = best_device()
 
 
 def clip_examples(root: str, frames: slice, encoder: ImageEncoder) -> Examples:

@@ -30,7 +30,7 @@ from splatlabel.pipelines.labeling.discovery import new_logs
 from splatlabel.pipelines.plan import Plan, Request
 from splatlabel.pipelines.settings import load_settings
 from splatlabel.pipelines.status import status
-from splatlabel.storage.ledger import Ledger, Report, report_key, seal_of
+from splatlabel.storage.ledger import Report, report_key, seal_of
 from splatlabel.storage.output import TABLES, Output, manifest_key, mirror_keys
 from splatlabel.storage.store import open_store
 
@@ -175,11 +175,11 @@ def disk(folder: Path) -> None:
 
 
 def _stand_ins(request: Request, names: list[str], done: int, manifest: bytes, model: Report) -> None:
-    source, ledger = open_store(request.source), Ledger(Output(request.out))
-    ledger.each(lambda name: source.write(name, b"\x89MCAP0\r\n"), names)
+    source, out = open_store(request.source), Output(request.out)
+    out.each(lambda name: source.write(name, b"\x89MCAP0\r\n"), names)
     keys = (key for name in names[:done] for key in (manifest_key(name), *mirror_keys(name)))
-    ledger.each(lambda key: ledger.store.write(key, manifest if key.endswith(".json") else b""), keys)
-    first, stamps = Plan(request), ledger.store.walk()
+    out.each(lambda key: out.store.write(key, manifest if key.endswith(".json") else b""), keys)
+    first, stamps = Plan(request), out.store.walk()
 
     def report(name: str) -> None:
         keys = {
@@ -188,9 +188,9 @@ def _stand_ins(request: Request, names: list[str], done: int, manifest: bytes, m
             "supplied_key": first.supplied_key,
         }
         standing = model.standing.model_copy(update=keys)
-        ledger.store.write(report_key(name), model.model_copy(update={"log_id": name, "standing": standing}).encode())
+        out.store.write(report_key(name), model.model_copy(update={"log_id": name, "standing": standing}).encode())
 
-    ledger.each(report, names[:done])
+    out.each(report, names[:done])
 
 
 def plan(folder: str, count: int) -> None:

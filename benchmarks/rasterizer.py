@@ -18,8 +18,8 @@ from splatlabel.models.reconstruct.field import COLUMNS, cloud_of
 from splatlabel.models.reconstruct.metrics import psnr
 from splatlabel.models.render import Camera, Cloud, render
 from splatlabel.models.render.projection import DEPTH, project
+from splatlabel.pipelines.memory import keep_freed_memory
 from splatlabel.pipelines.rendering import Renderer
-from splatlabel.pipelines.stages.reconstruct import keep_freed_memory
 
 WIDTH, HEIGHT, REPEATS = 400, 225, 3
 

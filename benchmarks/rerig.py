@@ -21,12 +21,11 @@ from splatlabel.models.reconstruct.metrics import psnr
 from splatlabel.models.reconstruct.photos import view_of
 from splatlabel.models.rig import VR_DRIVE, RigChange
 from splatlabel.models.taxonomy import CLASSES, FAMILY, VEHICLE
-from splatlabel.models.views.visibility import outlines
+from splatlabel.models.views.visibility import outlines, sevens
 from splatlabel.pipelines.settings import load_settings
-from splatlabel.storage.export.base import sevens
-from splatlabel.storage.export.nuscenes_writer import encode_image
 from splatlabel.storage.export.rerig import NewRig, Rerig
 from splatlabel.storage.hub import model_folder
+from splatlabel.storage.images import encode_image
 from splatlabel.storage.published import Published
 
 RIGS = {"original": RigChange()} | VR_DRIVE

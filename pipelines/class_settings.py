@@ -11,7 +11,7 @@ from ..models.naming import Naming
 from ..models.taxonomy import CLASSES
 from ..storage.digest import digest
 from ..storage.errors import BadInput
-from ..storage.sources.options import Options
+from ..storage.user_files.typed import Options
 
 MAX_NAME_LENGTH, MAX_FURTHER = 64, 32
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
+from ..models.devices import best_device
 from ..models.drive import Image
 from ..models.reference.batch import Batch, frame_of
 from ..models.reference.checkpoint import load_detector
@@ -29,7 +29,7 @@ META = {"use_camera": True, "use_lidar": False, "use_radar": False, "use_map": F
 
 def open_detector(path: Path) -> Network:
     with reading(path):
-        return load_detector(path).to("cuda" if torch.cuda.is_available() else "cpu")
+        return load_detector(path).to(best_device())
 
 
 def detect_frames(

@@ -1,20 +1,20 @@
 """`splatlabel render`: pictures and videos of a published scene."""
 
-import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-import PIL.Image
-import torch
 from jaxtyping import UInt8
 from numpy import ndarray
 
+from ..models.devices import best_device
 from ..models.geometry import Pose
 from ..models.reconstruct.assets import View
 from ..models.reconstruct.painter import Painter
 from ..models.render import rendering_device
+from ..models.views.pictures import pixels_of
 from ..storage.errors import BadInput
+from ..storage.images import encode_image
 from ..storage.output import Output, file_name
 from ..storage.scenes.stored import SLACK_NS, StoredScene
 from ..storage.store import Store
@@ -33,7 +33,7 @@ class Renderer:
                 f"{output.store.address}: has {len(log_ids)} logs; name one with --log, such as {log_ids[0]}"
             )
         self.scene = StoredScene(output, output.current(log_ids)[0])
-        self.device = rendering_device(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        self.device = rendering_device(best_device())
         self._painters: dict[str, Painter] = {}
 
     def painter(self, time_ns: int) -> Painter:
@@ -47,20 +47,15 @@ class Renderer:
     ) -> UInt8[ndarray, "height width 3"]:
         painter = self.painter(time_ns)
         pose = painter.route.scene_from_world(time_ns) @ world_from_camera
-        return _pixels(painter, View(_known(painter, camera or ""), time_ns, pose, intrinsics, width, height))
+        view = View(_known(painter, camera or ""), time_ns, pose, intrinsics, width, height)
+        return pixels_of(painter.paint(view)[0])
 
 
 def _known(painter: Painter, camera: str) -> str:
     names = painter.piece.cameras
-    return (
-        camera
-        if camera in names
-        else next((name for name in names if name.casefold() == camera.strip().casefold()), camera)
-    )
-
-
-def _pixels(painter: Painter, view: View) -> UInt8[ndarray, "height width 3"]:
-    return (painter.paint(view)[0] * 255).round().byte().permute(1, 2, 0).contiguous().cpu().numpy()
+    if camera in names:
+        return camera
+    return next((name for name in names if name.casefold() == camera.strip().casefold()), camera)
 
 
 def render_views(renderer: Renderer, views: Sequence[WantedView], file: str, to: Store) -> Iterator[str]:
@@ -72,9 +67,9 @@ def render_views(renderer: Renderer, views: Sequence[WantedView], file: str, to:
             raise BadInput(f"{file}: view {view.name}: {error}") from error
     for view in sorted(views, key=lambda view: view.timestamp_ns):
         pixels = renderer.picture(view.camera, view.timestamp_ns, view.pose, view.matrix, view.width, view.height)
-        PIL.Image.fromarray(pixels).save(buffer := io.BytesIO(), "PNG", compress_level=1)
-        to.write(f"{view.name}.png", buffer.getvalue())
-        yield f"{view.name}.png"
+        name = f"{view.name}.png"
+        to.write(name, encode_image(pixels, name, compress_level=1))
+        yield name
 
 
 def render_video(
@@ -102,7 +97,7 @@ def render_video(
         for time_ns in times_ns.tolist():
             painter = renderer.painter(time_ns)
             view = View(name, time_ns, painter.route.ego_at(time_ns) @ mount, unit, 1, 1).resized(*size)
-            writer.write(_pixels(painter, view)[..., ::-1].copy())
+            writer.write(pixels_of(painter.paint(view)[0])[..., ::-1].copy())
         writer.release()
         to.write(f"{file_name(name)}.mp4", (scratch / "video.mp4").read_bytes())
     return to.url(f"{file_name(name)}.mp4")

@@ -15,6 +15,7 @@ from numpy import ndarray
 from ..models.drive import DriveLog
 from ..models.geometry import transform
 from ..models.review.labels import Labels
+from ..models.views.pictures import size_across
 from ..storage.errors import BadInput
 from ..storage.published import Published, stored_files
 from ..storage.sources.base import EncodedSensors
@@ -27,7 +28,7 @@ KEPT_PICTURES, KEPT_SWEEPS = 48, 64
 class Replay:
     """The source is opened when it is first needed. What cannot be read raises BadInput or OSError."""
 
-    def __init__(self, review: Review, moved_to: str | None = None) -> None:
+    def __init__(self, review: Review, moved_to: str | None) -> None:
         self.log = review.base.log  # which needs no source
         self.version = review.base.version.model_copy(update={"origin": review.origin})
         self._published, self._lock = Published(review.output.store.address, moved_to), threading.Lock()
@@ -49,7 +50,7 @@ class Replay:
         """A JPEG is decoded at no more than the size that is needed."""
         log = self._readable()
         image = next(image for image in log.frames[index].images if image.sensor == sensor)
-        size = width, max(1, round(width * image.height / image.width))
+        size = size_across(width, (image.width, image.height))
         if stored_files(log) and isinstance(log.sensors, EncodedSensors) and not image.lens:
             data = log.sensors.content(image)
             with suppress(PIL.UnidentifiedImageError):

@@ -14,10 +14,10 @@ from ..storage.published import Published
 from ..storage.records import Version
 from ..storage.user_files.rig import read_rig
 from .export import finish, prepare, unchanged, write_log
+from .memory import keep_freed_memory
 from .run import execute
 from .runners.task import Event, Outcome, Progress, Task, failure
 from .settings import ComputeSettings
-from .stages.reconstruct import keep_freed_memory
 
 if TYPE_CHECKING:
     from .runners.host import Host

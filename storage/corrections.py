@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Self
+from urllib.parse import unquote
 
 import numpy as np
 from numpy import ndarray
@@ -20,7 +20,6 @@ from .errors import BadInput
 from .output import Output, corrections_folder
 from .records import Document, Part, Version
 
-READERS = 16
 Triple = tuple[float, float, float]
 Quaternion = tuple[float, float, float, float]
 
@@ -55,7 +54,7 @@ class WorldBoxes(Part):
             category=boxes.category.tolist(),
             attribute=boxes.attribute.tolist(),
             translation_m=_listed(timeline.places_m(boxes)),
-            rotation_wxyz=_listed(rotation.as_quat()[:, [3, 0, 1, 2]]),
+            rotation_wxyz=_listed(rotation.as_quat(scalar_first=True)),
             size_m=_listed(boxes.size_m),
             velocity_mps=_listed(np.einsum("nij,nj->ni", world_from_ego[:, :, :2], boxes.velocity_mps)),
             num_interior_pts=boxes.num_points.tolist(),
@@ -69,8 +68,8 @@ class WorldBoxes(Part):
         def turned(vectors: object) -> ndarray:
             return np.asarray(np.einsum("nij,nj->ni", ego_from_world[:, :2, :3], np.array(vectors).reshape(-1, 3)))
 
-        xyzw = np.array(self.rotation_wxyz).reshape(-1, 4)[:, [1, 2, 3, 0]]
-        heading = turned(Rotation.from_quat(xyzw).apply([1.0, 0.0, 0.0]) if len(frame) else [])
+        wxyz = np.array(self.rotation_wxyz).reshape(-1, 4)
+        heading = turned(Rotation.from_quat(wxyz, scalar_first=True).apply([1.0, 0.0, 0.0]) if len(frame) else [])
         boxes = Boxes.of(
             frame,
             np.array(self.category, str),
@@ -146,6 +145,10 @@ def in_force(corrections: Sequence[Correction]) -> list[Correction]:
     return [each for each in corrections if each.undoes is None and each.number not in undone]
 
 
+def corrected_logs(output: Output) -> list[str]:
+    return [unquote(name[:-1]) for name in output.store.children("corrections") if name.endswith("/")]
+
+
 class Journal:
     """One log's corrections. A file never changes, so each is read once."""
 
@@ -158,7 +161,7 @@ class Journal:
     def _read(self, number: int) -> Correction:
         store, key = self.output.store, self._key(number)
         try:
-            correction = Correction.decode(store.url(key), store.read(key))
+            correction = Correction.load(store, key)
         except FileNotFoundError:
             raise BadInput(f"{store.url(key)}: is gone, though later corrections are there; put it back") from None
         if (correction.log_id, correction.number) != (self.log_id, number):
@@ -168,8 +171,7 @@ class Journal:
     def read(self) -> list[Correction]:
         known, names = self._known, self.output.store.children(corrections_folder(self.log_id))
         count = max((int(name[:6]) for name in names if re.fullmatch(r"\d{6}\.json", name)), default=0)
-        with ThreadPoolExecutor(READERS) as pool:
-            self._known = known = known[:count] + list(pool.map(self._read, range(len(known) + 1, count + 1)))
+        self._known = known = known[:count] + self.output.each(self._read, range(len(known) + 1, count + 1))
         return known
 
     def append(self, correction: Correction) -> None:

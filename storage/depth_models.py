@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
+from ..models.saving import replacing
 from .errors import BadInput
 from .hub import PinnedModel, model_folder, pin_model
 
@@ -43,10 +44,8 @@ def save_gaussian_network(path: Path, network: "GaussianNetwork", backbone: Pinn
 
     described = {"format_version": FORMAT_VERSION, "kind": KIND, "megapixels": network.megapixels}
     tensors = {name: value.contiguous().cpu() for name, value in network.head.state_dict().items()}
-    save_file(
-        tensors, path.with_suffix(".partial"), {"splatlabel": json.dumps(described | {"backbone": asdict(backbone)})}
-    )
-    path.with_suffix(".partial").replace(path)
+    with replacing(path) as partial:
+        save_file(tensors, partial, {"splatlabel": json.dumps(described | {"backbone": asdict(backbone)})})
 
 
 def load_backbone(pinned: PinnedModel, device: "torch.device") -> "Backbone":

@@ -4,23 +4,20 @@ Manifests stay the truth. A report carries the stamps of its log's manifest and 
 So a few listings show which logs need no second look, and an index saves reading their reports one by one.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 from urllib.parse import unquote
 
 from .digest import digest
 from .errors import BadInput
 from .output import TABLES, Output, file_name, manifest_key, mirror_keys
 from .records import Counts, Document, Making, Manifest, Part, Summary
-from .store import FolderStore, Stamp
+from .store import Stamp
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 INDEX = "index.json"
 FEW_LOGS = 100  # up to this many are looked up one by one
-READERS = 16
+
 State = Literal["published", "held", "retracted", "failed", "skipped", "unlabelled"]
 
 
@@ -109,20 +106,13 @@ class Ledger:
     def __init__(self, output: Output) -> None:
         self.output, self.store = output, output.store
 
-    def each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        """Side by side in S3, where the time goes into waiting."""
-        if isinstance(self.store, FolderStore):
-            return list(map(function, items))
-        with ThreadPoolExecutor(READERS) as pool:
-            return list(pool.map(function, items))
-
     def log_ids(self) -> list[str]:
         return sorted({*self.output.log_ids(), *self.output.log_ids("status")})
 
     def stored(self, log_id: str) -> Report:
         """A missing or damaged report is an empty one."""
         with suppress(FileNotFoundError, BadInput):
-            return Report.decode(log_id, self.store.read(report_key(log_id)))
+            return Report.load(self.store, report_key(log_id))
         return Report(log_id=log_id)
 
     def report(self, log_id: str, stamps: Mapping[str, Stamp] | None = None) -> Report:
@@ -145,7 +135,7 @@ class Ledger:
                 )
                 return Report(log_id=log_id, standing=Standing(setback=fault))
 
-        return self.each(report, log_ids)
+        return self.output.each(report, log_ids)
 
     def record(self, log_id: str, run: Run | None = None, **changes: Any) -> Report:
         """Mend the log's tables, and write its report anew with these changes to its standing."""
@@ -175,7 +165,7 @@ class Ledger:
         return report.model_copy(update={"standing": standing, "version": summary, "run": run})
 
     def _stamps(self) -> dict[str, Stamp]:
-        listings = self.each(self.store.walk, ("manifests", *TABLES))
+        listings = self.output.each(self.store.walk, ("manifests", *TABLES))
         return {key: stamp for listing in listings for key, stamp in listing.items()}
 
     def report_stamps(self) -> dict[str, Stamp]:
@@ -186,10 +176,10 @@ class Ledger:
         """What the stored reports say, of those logs that have one."""
         tags, indexed = {log_id: stamp.tag for log_id, stamp in self.report_stamps().items()}, {}
         with suppress(FileNotFoundError, BadInput):
-            indexed = Index.decode(INDEX, self.store.read(INDEX)).logs
+            indexed = Index.load(self.store, INDEX).logs
         indexed = {log_id: entry for log_id, entry in indexed.items() if entry[0] == tags.get(log_id)}
         unread = [log_id for log_id in log_ids if log_id in tags and log_id not in indexed]
-        read = self.each(lambda log_id: (tags[log_id], self.stored(log_id).standing), unread)
+        read = self.output.each(lambda log_id: (tags[log_id], self.stored(log_id).standing), unread)
         indexed.update(zip(unread, read, strict=True))
         if write and len(unread) > FEW_LOGS:
             self.store.write(INDEX, Index(logs=indexed).encode())
@@ -212,5 +202,5 @@ class Ledger:
     def recent(self, count: int) -> list[Report]:
         """The last logs that were published, oldest first."""
         stamps = self.report_stamps()
-        reports = self.each(self.stored, sorted(stamps, key=lambda log_id: stamps[log_id].changed_s)[-count:])
+        reports = self.output.each(self.stored, sorted(stamps, key=lambda log_id: stamps[log_id].changed_s)[-count:])
         return [report for report in reports if report.standing.state == "published"]

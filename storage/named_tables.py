@@ -5,11 +5,7 @@ from collections.abc import Mapping
 import pyarrow as pa
 
 from ..models.naming import Naming
-
-
-def _with(table: pa.Table, name: str, values: list) -> pa.Table:
-    field = table.schema.field(name)
-    return table.set_column(table.column_names.index(name), field, pa.array(values, field.type))
+from .tables import with_column
 
 
 def with_standard_names(table: pa.Table, naming: Naming) -> pa.Table:
@@ -17,7 +13,7 @@ def with_standard_names(table: pa.Table, naming: Naming) -> pa.Table:
     if not naming.names:
         return table
     pairs = zip(table["category"].to_pylist(), table["track_uuid"].to_pylist(), strict=True)
-    return _with(table, "category", [naming.standard(*pair) for pair in pairs])
+    return with_column(table, "category", [naming.standard(*pair) for pair in pairs])
 
 
 def with_published_names(tables: Mapping[str, pa.Table], naming: Naming) -> tuple[dict[str, pa.Table], Naming]:
@@ -26,7 +22,7 @@ def with_published_names(tables: Mapping[str, pa.Table], naming: Naming) -> tupl
     for name in ("labels", "review"):
         standard = tables[name]["category"].to_pylist()
         tracks |= set(zip(tables[name]["track_uuid"].to_pylist(), standard, strict=True))
-        named[name] = _with(tables[name], "category", list(map(naming.published, standard)))
+        named[name] = with_column(tables[name], "category", list(map(naming.published, standard)))
     covered = list(map(naming.classes, tables["frames"]["covered_classes"].to_pylist()))
-    named["frames"] = _with(tables["frames"], "covered_classes", covered)
+    named["frames"] = with_column(tables["frames"], "covered_classes", covered)
     return named, naming.remembering(sorted(tracks))

@@ -1,22 +1,27 @@
 """The output folder: immutable versions, a manifest for each log, and the three tables that mirror the manifests."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
 
 from .errors import BadInput, Conflict, reading
 from .records import Commit, Document, Held, Manifest, Origin, Pin, Version, now
-from .store import open_store
+from .store import FolderStore, open_store
 from .tables import decode_table, encode_table
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 TABLES = ("labels", "review", "frames")
 MAX_NAME_LENGTH = 200  # file systems take 255 bytes
 COMMIT_ATTEMPTS = 20
+READERS = 16
 MARK = "splatlabel.json"
 PIN = "pin.json"
 PREVIEW = "preview.jpg"
@@ -59,10 +64,17 @@ class Output:
     def __init__(self, address: str | Path) -> None:
         self.store = open_store(address)
 
+    def each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """Side by side in S3, where the time goes into waiting."""
+        if isinstance(self.store, FolderStore):
+            return list(map(function, items))
+        with ThreadPoolExecutor(READERS) as pool:
+            return list(pool.map(function, items))
+
     def prepare(self) -> None:
         """Mark the folder with its format. A run that could not publish then stops before it has done any work."""
         try:
-            Document.decode(self.store.url(MARK), self.store.read(MARK))
+            Document.load(self.store, MARK)
         except FileNotFoundError:
             self.store.write(MARK, Document().encode())
 
@@ -78,7 +90,7 @@ class Output:
 
     def pin(self) -> Pin | None:
         with suppress(FileNotFoundError):
-            return Pin.decode(self.store.url(PIN), self.store.read(PIN))
+            return Pin.load(self.store, PIN)
         return None
 
     def _tagged_manifest(self, log_id: str) -> tuple[Manifest | None, str | None]:
@@ -122,11 +134,6 @@ class Output:
     def table(self, version: Version, name: str) -> pa.Table:
         return decode_table(*self._read(version.log_id, version.version_id, f"{name}.parquet"))
 
-    def splat_files(self, version: Version) -> Iterator[tuple[str, bytes]]:
-        folder = version_folder(version.log_id, version.uncorrected, "splats")
-        for key in sorted(key for key in self.store.walk(folder) if "/." not in key):
-            yield key.removeprefix(f"{folder}/"), self.store.read(key)
-
     def preview(self, log_id: str, version_id: str) -> bytes | None:
         with suppress(BadInput):
             return self._read(log_id, version_id, PREVIEW)[1]
@@ -137,7 +144,7 @@ class Output:
         version: Version,
         tables: Mapping[str, pa.Table],
         splats: Iterable[tuple[str, bytes]],
-        preview: bytes | None = None,
+        preview: bytes | None,
     ) -> int:
         """Nobody looks at these files before a manifest names them. Returns how many bytes they have.
 
@@ -220,7 +227,10 @@ class Output:
             for name, key in zip(TABLES, mirror_keys(log_id), strict=True):
                 data = self._read(log_id, mirrored, f"{name}.parquet")[1] if mirrored else None
                 if data != (self.store.read(key) if self.store.stamp(key) else None):
-                    self.store.write(key, data) if data else self.store.delete([key])
+                    if data:
+                        self.store.write(key, data)
+                    else:
+                        self.store.delete([key])
             if (manifest := self.manifest(log_id)) and manifest.current == mirrored:
                 break
         return manifest

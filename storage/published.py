@@ -1,12 +1,8 @@
 """Published logs as training data: a version's keyframes and boxes, joined to the sensor data in its source."""
 
 import hashlib
-import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -29,7 +25,6 @@ from .sources.nuscenes import FLOATS_PER_POINT, NuScenesSource
 from .store import open_store
 from .tables import logged, table_boxes
 
-READERS = 16
 IF_MOVED = "if the source has moved, name its new address"
 
 
@@ -125,9 +120,8 @@ class Published:
 
     def current(self, log_ids: Sequence[str] = ()) -> dict[str, str]:
         """The id of each published log's current version."""
-        with ThreadPoolExecutor(READERS) as pool:
-            manifests = pool.map(self.output.manifest, log_ids or self.output.log_ids())
-            return {each.log_id: each.current for each in manifests if each and each.current}
+        manifests = self.output.each(self.output.manifest, log_ids or self.output.log_ids())
+        return {each.log_id: each.current for each in manifests if each and each.current}
 
     def named(self, version_ids: Mapping[str, str], log_ids: Sequence[str], among: str) -> list[Version]:
         """In the order of the logs' ids, with the address that each was last read from, and without their files."""
@@ -141,8 +135,7 @@ class Published:
             changes = {"origin": (manifest or whole).origin, "files": Inventory(sha256={}, lost={})}
             return whole.model_copy(update=changes)
 
-        with ThreadPoolExecutor(READERS) as pool:
-            return list(pool.map(version, sorted(set(log_ids or version_ids))))
+        return self.output.each(version, sorted(set(log_ids or version_ids)))
 
     def classes(self, versions: Sequence[Version]) -> tuple[str, ...]:
         """Those that the labels claim, in their order, and then any others that have boxes."""
@@ -151,7 +144,7 @@ class Published:
         counted = {name for each in versions for name in (*each.counts.accepted, *each.counts.review)}
         return tuple(dict.fromkeys([*(name for log in claims for frame in log for name in frame), *sorted(counted)]))
 
-    def source(self, version: Version, **sampling: float) -> Source:
+    def source(self, version: Version, **sampling: float | str) -> Source:
         """As it was read for this version, but for these fields of its `Sampling`."""
         settings = {"sampling": version.settings["sampling"] | sampling, "source": version.settings.get("source", {})}
         if (key := digest(version.origin.address, version.origin.format, settings)) not in self._sources:
@@ -161,20 +154,9 @@ class Published:
                 raise BadInput(f"{error}; {IF_MOVED}") from error
         return self._sources[key]
 
-    def recorded(self, version: Version, **sampling: float) -> DriveLog:
+    def recorded(self, version: Version, **sampling: float | str) -> DriveLog:
         """The log as its source has it now. What has to be downloaded lasts as long as its sensors."""
-        pending = self.source(version, **sampling).pending(version.origin.log_id)
-        if pending.log:
-            return pending.log
-        scratch = tempfile.mkdtemp(prefix="splatlabel-")
-        try:
-            log = pending.read(scratch)
-        except BaseException:
-            shutil.rmtree(scratch)
-            raise
-        # Unlike weakref's, this finalizer runs when a loader's worker ends, and never in a forked copy.
-        Finalize(log.sensors, shutil.rmtree, (scratch, True), exitpriority=0)
-        return log
+        return self.source(version, **sampling).pending(version.origin.log_id).read_for_good()
 
     def labels(self, version: Version) -> LabelledLog:
         """From OUT alone, so its sensors cannot be read."""

@@ -12,6 +12,7 @@ from ..models.checks import Check
 from ..models.naming import Naming
 from .digest import digest
 from .errors import reading
+from .store import Store
 
 FORMAT_VERSION = 1  # raised only for a change that an older reader would misread; new fields do not raise it
 
@@ -40,6 +41,11 @@ class Document(Part):
             if content["format_version"] > FORMAT_VERSION:
                 raise ValueError(f"format version {content['format_version']} needs a newer splatlabel")
             return cls.model_validate(content)
+
+    @classmethod
+    def load(cls, store: Store, key: str) -> Self:
+        """A missing file raises FileNotFoundError, and a damaged one BadInput."""
+        return cls.decode(store.url(key), store.read(key))
 
 
 class Origin(Part):

@@ -132,10 +132,10 @@ def cached_images(output: Output, log_id: str, caches: Iterable[str] = ()) -> di
     store, contents, addresses = output.store, set(), {output.store.url("cache"), *caches}
     for key in store.walk(f"versions/{file_name(log_id)}"):
         if key.endswith("/version.json"):
-            contents |= set(Version.decode(store.url(key), store.read(key)).files.sha256.values())
+            contents |= set(Version.load(store, key).files.sha256.values())
     for key in store.walk(f"{work_folder(log_id)}/{Use.FOLDER}"):
         if not _is_partial(key):
-            use = Use.decode(store.url(key), store.read(key))
+            use = Use.load(store, key)
             contents |= set(use.contents)
             addresses.add(use.cache)
     return dict.fromkeys(addresses, contents)

@@ -15,6 +15,8 @@ from torch.utils.data import get_worker_info
 
 from ..models.drive import Frame, Image, Sweep
 from ..models.geometry import transform, turn_yaw, wrap
+from ..models.views.pictures import resized_intrinsics
+from ..models.views.visibility import sevens
 from .errors import BadInput
 from .published import LabelledLog, VerifiedSensors, is_plain_file, stored_files
 from .store import FolderStore
@@ -22,6 +24,7 @@ from .store import FolderStore
 Sample = dict[str, Any]
 
 _JPEG = b"\xff\xd8"
+_EGO = -2  # in place of a track
 _SLACK_S = 0.06  # by which keyframes may miss their nominal times
 _LONGEST_STEP = 2.5  # in the log's usual steps; a path is not drawn across a longer gap
 
@@ -91,8 +94,7 @@ class LogSamples:
         kept, ignored = here[self.labelled.accepted[here]], here[~self.labelled.accepted[here]]
         sample: Sample = {}
         for prefix, rows in (("", kept), ("ignore_", ignored)):
-            seven = np.column_stack([boxes.centre_m[rows], boxes.size_m[rows], boxes.yaw_rad[rows]])
-            sample |= {f"{prefix}boxes": _floats(seven), f"{prefix}scores": _floats(boxes.score[rows])}
+            sample |= {f"{prefix}boxes": _floats(sevens(boxes[rows])), f"{prefix}scores": _floats(boxes.score[rows])}
             sample[f"{prefix}labels"] = torch.from_numpy(self.labels[rows])
         return sample | {
             "velocities": _floats(boxes.velocity_mps[kept]),
@@ -105,20 +107,20 @@ class LogSamples:
 
     @cached_property
     def _paths(self) -> dict[int, tuple[ndarray, ndarray]]:
-        """The times of each track, and its centres and unwrapped headings in the world. The ego's is under -2."""
+        """The times of each track, and its centres and unwrapped headings in the world. The ego's is under _EGO."""
         boxes, poses = self.labelled.boxes, self.poses[self.labelled.boxes.frame]
         places = np.column_stack([transform(poses, boxes.centre_m), turn_yaw(poses, boxes.yaw_rad)])
         order = np.lexsort((boxes.frame, boxes.track))
         tracks = np.split(order, np.flatnonzero(np.diff(boxes.track[order])) + 1) if len(order) else []
         paths = {int(boxes.track[rows[0]]): (self.times_s[boxes.frame[rows]], places[rows]) for rows in tracks}
-        paths[-2] = self.times_s, np.column_stack([self.poses[:, :3, 3], turn_yaw(self.poses, 0 * self.times_s)])
+        paths[_EGO] = self.times_s, np.column_stack([self.poses[:, :3, 3], turn_yaw(self.poses, 0 * self.times_s)])
         paths.pop(-1, None)  # boxes without an identity
         for _, path in paths.values():
             path[:, 3] = np.unwrap(path[:, 3])
         return paths
 
     def _futures(self, number: int, rows: ndarray) -> Sample:
-        tracks, at_s = [-2, *self.labelled.boxes.track[rows].tolist()], self.times_s[number] + self.future_s
+        tracks, at_s = [_EGO, *self.labelled.boxes.track[rows].tolist()], self.times_s[number] + self.future_s
         places, valid = np.zeros((len(tracks), len(at_s), 4)), np.zeros((len(tracks), len(at_s)), bool)
         for row, track in enumerate(tracks):
             if track in self._paths:
@@ -135,11 +137,11 @@ class LogSamples:
 
     def calibration(self, number: int) -> Sample:
         """A camera that lost its image stands where it is mounted."""
-        frame, (width, height) = self.log.frames[number], self.size
+        frame = self.log.frames[number]
         taken, ego_from_world = {image.sensor: image for image in frame.images}, np.linalg.inv(frame.world_from_ego)
         images = [taken.get(name, usual) for name, usual in self.rig.items()]
         poses = [ego_from_world @ i.world_from_sensor if i.sensor in taken else i.ego_from_sensor for i in images]
-        intrinsics = [image.intrinsics * [[width / image.width], [height / image.height], [1]] for image in images]
+        intrinsics = [resized_intrinsics(image.intrinsics, (image.width, image.height), self.size) for image in images]
         return {
             "cameras": list(self.rig),
             "intrinsics": _floats(np.reshape(intrinsics, (-1, 3, 3))),
@@ -149,7 +151,7 @@ class LogSamples:
 
     def sensors(self, number: int, with_images: bool, with_points: bool) -> Sample:
         frame, names = self.log.frames[number], list(self.rig)
-        images = np.empty((len(names) * with_images, *self.size[::-1], 3), np.uint8)
+        images = np.empty((len(names) if with_images else 0, *self.size[::-1], 3), np.uint8)
         images[~np.isin(names[: len(images)], [image.sensor for image in frame.images])] = 0
 
         def read(capture: Image | Sweep) -> ndarray | None:
@@ -158,10 +160,8 @@ class LogSamples:
             self._read_image(capture, images[names.index(capture.sensor)])
             return None
 
-        wanted: list[Image | Sweep] = [
-            *frame.sweeps * with_points,
-            *(i for i in frame.images * with_images if i.sensor in self.rig),
-        ]
+        wanted: list[Image | Sweep] = [*frame.sweeps] if with_points else []
+        wanted += [image for image in frame.images if with_images and image.sensor in self.rig]
         files = stored_files(self.log)
         # Threads hide the latency of S3, and use the cores that no loader's workers do.
         is_threaded = files and not (isinstance(files.store, FolderStore) and get_worker_info())

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from .errors import BadInput, Conflict, reading
-from .ledger import Ledger
 from .output import TABLES, Output, version_folder
 from .records import Document, Part, now
 
@@ -41,7 +40,7 @@ def snapshot_key(name: str) -> str:
 def read_snapshot(output: Output, name: str) -> Snapshot:
     key = snapshot_key(name)
     with reading(output.store.url(key)):
-        return Snapshot.decode(output.store.url(key), output.store.read(key))
+        return Snapshot.load(output.store, key)
 
 
 def all_snapshots(output: Output) -> list[Snapshot]:
@@ -53,7 +52,7 @@ def create_snapshot(output: Output, name: str, versions: Mapping[str, str]) -> S
         manifest = output.manifest(log_id)
         return version_folder(log_id, manifest.under(versions[log_id]) if manifest else versions[log_id], "splats")
 
-    folders = dict(zip(versions, Ledger(output).each(splats, versions), strict=True))
+    folders = dict(zip(versions, output.each(splats, versions), strict=True))
     members = [
         Member(
             log_id=log_id,

@@ -93,13 +93,14 @@ def label_table(log: DriveLog, version_id: str, boxes: Boxes, track_uuids: Mappi
     return _box_table(log, version_id, boxes, [track_uuids[t] for t in boxes.track.tolist()], ["model"] * len(boxes))
 
 
-def labels_table(log: DriveLog, version_id: str, labels: Labels) -> pa.Table:
+def corrected_table(log: DriveLog, version_id: str, labels: Labels) -> pa.Table:
     origins = np.where(labels.corrected, "correction", "model").tolist()
     return _box_table(log, version_id, labels, labels.uuid.tolist(), origins)
 
 
-def with_column(table: pa.Table, name: str, texts: Sequence[str]) -> pa.Table:
-    return table.set_column(table.column_names.index(name), name, pa.array(texts, pa.string()))
+def with_column(table: pa.Table, name: str, values: Sequence[Any]) -> pa.Table:
+    field = table.schema.field(name)
+    return table.set_column(table.column_names.index(name), field, pa.array(values, field.type))
 
 
 def _box_table(log: DriveLog, version_id: str, boxes: Boxes, uuids: list[str], origins: list[str]) -> pa.Table:
@@ -206,13 +207,13 @@ def _sensor_row(capture: Capture, files: Inventory) -> dict[str, Any]:
     return row
 
 
-def _capture(row: Mapping[str, Any], as_recorded: bool) -> Capture:
+def _capture(row: Mapping[str, Any]) -> Capture:
     common = {"sensor": row["name"], "path": row["path"], "timestamp_ns": row["timestamp_ns"]}
     common |= {name: np.reshape(row[name], (4, 4)) for name in ("world_from_ego", "ego_from_sensor")}
     if row["kind"] != "camera":
         return Sweep(**common)
     intrinsics, width, height, lens = np.reshape(row["intrinsics"], (3, 3)), row["width"], row["height"], None
-    if row["distortion_model"] and not as_recorded:
+    if row["distortion_model"]:
         from .sources.lens import pinhole_for  # the readers of sources import this module
 
         lens = Lens(row["distortion_model"], tuple(row["distortion"]), intrinsics, width, height)
@@ -220,19 +221,16 @@ def _capture(row: Mapping[str, Any], as_recorded: bool) -> Capture:
     return Image(**common, intrinsics=intrinsics, width=width, height=height, lens=lens)
 
 
-def logged(frames: pa.Table, sensors: Sensors | None = None, as_recorded: bool = False) -> DriveLog:
-    """The keyframes that a frames table describes, without their lost captures. It needs no source.
-
-    `as_recorded` gives a distorted image its own size and intrinsics, and not those of its pinhole image.
-    """
+def logged(frames: pa.Table) -> DriveLog:
+    """The keyframes that a frames table describes, without their lost captures. It has no sensors to read."""
     rows, made = frames.to_pylist(), []
     for row in rows:
-        captures = [_capture(each, as_recorded) for each in row["sensors"] if not each["fault"]]
+        captures = [_capture(each) for each in row["sensors"] if not each["fault"]]
         images = tuple(each for each in captures if isinstance(each, Image))
         sweeps = tuple(each for each in captures if isinstance(each, Sweep))
         pose = np.reshape(row["world_from_ego"], (4, 4))
         made.append(Frame(row["frame_id"], row["timestamp_ns"], pose, True, images, sweeps))
-    return DriveLog(rows[0]["log_id"], tuple(made), cast(Sensors, sensors))
+    return DriveLog(rows[0]["log_id"], tuple(made), cast(Sensors, None))
 
 
 def frame_table(log: DriveLog, version_id: str, files: Inventory, coverage: Coverage) -> pa.Table:

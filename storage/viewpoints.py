@@ -17,6 +17,7 @@ from ..models.reconstruct.painter import Painter
 from ..models.reconstruct.seen import Photographer
 from ..models.render import Cloud
 from ..models.rig import RigChange, RigRange
+from ..models.views.pictures import size_across
 from ..models.views.reproject import Surround, Views, draw
 from .digest import digest
 from .errors import BadInput
@@ -116,7 +117,7 @@ def _scene_points(sample: Sample, labelled: LabelledLog, out: str) -> Tensor:
     poses, points = sample["ego_from_camera"][sample["camera_valid"]].double().numpy(), []
     photographer, views = _in_scene(sample, poses, labelled, out, fitted=False)
     for view, pose in zip(views, poses, strict=True):
-        small = view.resized(_SCENE_DEPTH_WIDTH, max(round(_SCENE_DEPTH_WIDTH * view.height / view.width), 1))
+        small = view.resized(*size_across(_SCENE_DEPTH_WIDTH, (view.width, view.height)))
         drawn = photographer.painter.paint(small)[1]
         rows, columns = np.nonzero(drawn.alpha.numpy() > 0.5)
         rays = np.c_[columns + 0.5, rows + 0.5, np.ones(len(rows))] @ np.linalg.inv(small.intrinsics).T

@@ -193,6 +193,17 @@ def rows():
 
 
 @pytest.fixture(scope="session")
+def splat_files():
+    """The names and contents of a version's splats, as a refinement hands them in."""
+
+    def splat_files(output, version):
+        folder = Path(output.store.url(f"splats/{version.log_id}/{version.uncorrected}"))
+        return [(str(path.relative_to(folder)), path.read_bytes()) for path in folder.rglob("*") if path.is_file()]
+
+    return splat_files
+
+
+@pytest.fixture(scope="session")
 def tiny_detector(tmp_path_factory):
     """A folder with an untrained DETR, small enough to run in milliseconds."""
     import torch

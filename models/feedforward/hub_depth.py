@@ -5,6 +5,7 @@ from jaxtyping import Float
 from torch import Tensor
 from transformers import AutoImageProcessor, AutoModelForDepthEstimation
 
+from ..views.pictures import pixels_of
 from .network import Picture
 
 
@@ -16,7 +17,7 @@ class HubDepth:
     @torch.no_grad()
     def __call__(self, picture: Picture) -> Float[Tensor, "height width"]:
         """Depth or its inverse, in whatever unit the model has."""
-        pixels = (picture.colour * 255).round().byte().permute(1, 2, 0).cpu().numpy()
+        pixels = pixels_of(picture.colour)
         outputs = self.model(**self.processor(images=pixels, return_tensors="pt").to(self.device))
         sizes = [pixels.shape[:2]]
         # ZoeDepth's processor pads, and needs the size that it began with to take that off again.

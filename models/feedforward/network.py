@@ -13,6 +13,7 @@ from transformers import MODEL_FOR_BACKBONE_MAPPING, AutoConfig, AutoImageProces
 
 from ..geometry import Pose
 from ..render import Cloud
+from ..views.pictures import resized_intrinsics, size_with
 
 _STAGES = 4
 _WIDTHS = (64, 48, 24, 12)  # of the head, from an eighth of the image's size up to its whole
@@ -26,10 +27,13 @@ class Picture(NamedTuple):
     intrinsics: Float[ndarray, "3 3"]
     ego_from_camera: Pose
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.colour.shape[2], self.colour.shape[1]
+
     def resized(self, width: int, height: int) -> "Picture":
         colour = F.interpolate(self.colour[None], (height, width), mode="bilinear", antialias=True)[0]
-        shrink = [[width / self.colour.shape[2]], [height / self.colour.shape[1]], [1]]
-        return Picture(colour, self.intrinsics * shrink, self.ego_from_camera)
+        return Picture(colour, resized_intrinsics(self.intrinsics, self.size, (width, height)), self.ego_from_camera)
 
     def rays(self, a_from_camera: Pose) -> Float[Tensor, "3 height width"]:
         """Through each pixel's centre in the axes of a, as long as one metre of depth."""
@@ -130,16 +134,11 @@ class Head(nn.Module):
         )
 
 
-def reduced_size(width: int, height: int, megapixels: float) -> tuple[int, int]:
-    scale = (megapixels * 1e6 / (width * height)) ** 0.5
-    return max(round(width * scale), 1), max(round(height * scale), 1)
-
-
 class GaussianNetwork:
     def __init__(self, backbone: Backbone, head: Head, megapixels: float) -> None:
         self.backbone, self.head, self.megapixels = backbone, head, megapixels
 
     def __call__(self, picture: Picture) -> PixelGaussians:
         """At the number of pixels that it was trained on."""
-        small = picture.resized(*reduced_size(picture.colour.shape[2], picture.colour.shape[1], self.megapixels))
+        small = picture.resized(*size_with(self.megapixels * 1e6, picture.size, may_grow=True))
         return self.head(small, self.backbone(small.colour))  # type: ignore[no-any-return]

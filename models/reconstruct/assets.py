@@ -1,6 +1,6 @@
 """A scene as it is stored: pieces that each show one stretch of time."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from jaxtyping import Float, Int, UInt8
@@ -8,6 +8,7 @@ from numpy import ndarray
 
 from ..geometry import Pose, interpolate_poses
 from ..scene import Gaussians
+from ..views.pictures import resized_intrinsics, size_with
 
 # A camera's state at one time: a twist of its pose, a 3 x 4 colour matrix less the identity, and the gain of the body.
 TWIST, COLOUR, BODY, STATE = slice(0, 6), slice(6, 18), slice(18, 21), 21
@@ -79,10 +80,13 @@ class View:
     height: int
 
     def resized(self, width: int, height: int) -> "View":
-        intrinsics = self.intrinsics * [[width / self.width], [height / self.height], [1]]
-        return View(self.camera, self.time_ns, self.scene_from_camera, intrinsics, width, height)
+        intrinsics = resized_intrinsics(self.intrinsics, (self.width, self.height), (width, height))
+        return replace(self, intrinsics=intrinsics, width=width, height=height)
+
+    def within(self, pixels: float) -> "View":
+        return self.resized(*size_with(pixels, (self.width, self.height)))
 
     def moved(self, offset_m: Float[ndarray, " 3"]) -> "View":
         pose = self.scene_from_camera.copy()
         pose[:3, 3] += offset_m
-        return View(self.camera, self.time_ns, pose, self.intrinsics, self.width, self.height)
+        return replace(self, scene_from_camera=pose)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..render import Camera
+from ..views.pictures import pixels_of
 from .assets import BODY, COLOUR, STATE, TWIST, CameraLook, View
 
 _SHADING_CELLS = (5, 8)
@@ -71,7 +72,7 @@ class LearntCamera(nn.Module):
     @torch.no_grad()
     def look(self, ego_from_camera: np.ndarray) -> CameraLook:
         states = torch.stack([self.state(time_ns) for time_ns in self.views]).cpu().numpy()
-        body = None if self.body is None else (self.body * 255).round().byte().permute(1, 2, 0).cpu().numpy()
+        body = None if self.body is None else pixels_of(self.body)
         view = next(iter(self.views.values()))[1]
         optics = view.resized(1, 1).intrinsics, float(view.intrinsics[0, 0])
         return CameraLook(

@@ -13,13 +13,13 @@ from ..render import Rendering, render
 from .assets import Piece, View
 from .cameras import LearntCamera, camera_of, develop
 from .field import COLUMNS, FIRST_OBJECT, PART, Field, chunked, cloud_of, gaussians_of
-from .losses import depth_error, photometric
+from .losses import Picture, depth_error, photometric
 from .motion import Motion
 from .novel import shifted_views, static_depths
 from .ntdnet import SIZES, NTDNet
 from .optimiser import Optimiser
 from .photos import Depths, Photo
-from .restorer import Picture, Restore, Restorer
+from .restorer import Restore, Restorer
 from .seeds import Seeder, Sweeps
 from .stereo import find_ego
 from .unswept import DepthModel, with_depths

@@ -84,7 +84,7 @@ class Motion(nn.Module):
     def _uncorrected(self, time_ns: int) -> Float[Tensor, "tracks 17 16"]:
         (place, rotation), maps = self.boxes(time_ns), np.tile(np.eye(COLUMNS + 1, COLUMNS), (len(self.tracks), 1, 1))
         maps[:, MEAN, MEAN], maps[:, COLUMNS, MEAN] = rotation.as_matrix().transpose(0, 2, 1), place
-        maps[:, ROTATION, ROTATION] = np.tensordot(rotation.as_quat()[:, [3, 0, 1, 2]], _PRODUCT, 1)
+        maps[:, ROTATION, ROTATION] = np.tensordot(rotation.as_quat(scalar_first=True), _PRODUCT, 1)
         return self.moves.new_tensor(maps)
 
     def _correction(self, time_ns: int) -> Float[Tensor, "tracks 4"]:

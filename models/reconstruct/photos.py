@@ -76,8 +76,7 @@ def depths_in(view: View, points: Float[ndarray, "n 3"], device: torch.device, u
 def view_of(image: Image, route: Route, megapixels: float) -> View:
     pose = route.scene_from_world(image.timestamp_ns) @ image.world_from_sensor
     view = View(image.sensor, image.timestamp_ns, pose, image.intrinsics, image.width, image.height)
-    scale = min((megapixels * 1e6 / (image.width * image.height)) ** 0.5, 1.0)
-    return view.resized(max(round(image.width * scale), 1), max(round(image.height * scale), 1))
+    return view.within(megapixels * 1e6)
 
 
 def points_of(log: DriveLog, frame: Frame, route: Route) -> Float[ndarray, "n 3"]:

@@ -7,10 +7,11 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-Picture = Float[Tensor, "3 height width"]
+from .losses import Picture
+
 # A user's restorer takes a render from off the path, and the photo that the same camera took on it at that time.
 Restore = Callable[[Picture, Picture], Picture]
-_CROP, _BATCH = 64, 8
+_WIDTH, _CROP, _BATCH = 32, 64, 8
 
 
 def _block(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
@@ -20,10 +21,14 @@ def _block(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
 
 
 class Restorer(nn.Module):
-    def __init__(self, width: int = 32) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.fine, self.coarse, self.joined = _block(12, width), _block(width, 2 * width, 2), _block(3 * width, width)
-        self.out = nn.Conv2d(width, 12, 3, 1, 1, bias=False)
+        self.fine, self.coarse, self.joined = (
+            _block(12, _WIDTH),
+            _block(_WIDTH, 2 * _WIDTH, 2),
+            _block(3 * _WIDTH, _WIDTH),
+        )
+        self.out = nn.Conv2d(_WIDTH, 12, 3, 1, 1, bias=False)
         nn.init.zeros_(self.out.weight)
 
     def forward(self, pictures: Float[Tensor, "b 3 height width"]) -> Float[Tensor, "b 3 height width"]:

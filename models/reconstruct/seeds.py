@@ -152,7 +152,7 @@ class Seeder:
         turned = Rotation.from_euler("yz", np.column_stack([np.arccos(up), bearing]))
         mean = turned.apply([0, 0, SKY_M]) + self.eyes.data.mean(0)
         rows = _blobs(mean, SKY_M * step * np.array([0.7, 0.7, 0.1]), 0.0, SKY, 3.0)
-        rows[:, ROTATION] = turned.as_quat()[:, [3, 0, 1, 2]]
+        rows[:, ROTATION] = turned.as_quat(scalar_first=True)
         return rows
 
     @torch.no_grad()

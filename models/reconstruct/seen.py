@@ -10,6 +10,7 @@ from numpy import ndarray
 
 from ..geometry import project
 from ..render import Rendering
+from ..views.pictures import pixels_of
 from ..views.reproject import Witness, witnessed
 from .assets import View
 from .painter import Painter
@@ -25,11 +26,6 @@ class Shot(NamedTuple):
     pixels: UInt8[ndarray, "height width 3"]
     unseen: Bool[ndarray, "height width"]
     disparity: Float[ndarray, "height width"]
-
-
-def _within(view: View, pixels: int) -> View:
-    zoom = min((pixels / (view.width * view.height)) ** 0.5, 1)
-    return view.resized(max(round(view.width * zoom), 1), max(round(view.height * zoom), 1))
 
 
 def _disparity(rendering: Rendering) -> Float[ndarray, "height width"]:
@@ -60,7 +56,7 @@ class Photographer:
         look = self.painter.piece.cameras[camera]
         pose = self.painter.route.ego_at(time_ns) @ look.ego_from_camera
         size = np.rint(look.focal_px / np.diag(look.intrinsics)[:2]).astype(int).tolist()
-        view = _within(View(camera, time_ns, pose, look.intrinsics, 1, 1).resized(*size), _WITNESS_PIXELS)
+        view = View(camera, time_ns, pose, look.intrinsics, 1, 1).resized(*size).within(_WITNESS_PIXELS)
         disparity = _disparity(self.painter.paint(view)[1])
         witness = Witness.of(view.intrinsics, pose, cv2.erode(disparity, _AROUND), cv2.dilate(disparity, _AROUND))
         if (body := self.painter.body(view)) is not None:
@@ -98,11 +94,11 @@ class Photographer:
 
     def shoot(self, view: View, corrected: bool = True) -> Shot:
         picture, rendering = self.painter.paint(canvas := self._canvas(view), corrected)
-        pixels = (picture * 255).round().byte().permute(1, 2, 0).contiguous().cpu().numpy()
+        pixels = pixels_of(picture)
         disparity, alpha = _disparity(rendering), rendering.alpha.cpu().numpy()
         if canvas is not view:
             pixels, disparity, alpha = _turned(canvas, view, pixels, disparity, alpha)
-        small = _within(view, _MASK_PIXELS)
+        small = view.within(_MASK_PIXELS)
         reduced = cv2.resize(disparity, (small.width, small.height), interpolation=cv2.INTER_NEAREST_EXACT)
         found = witnessed(reduced, small.intrinsics, view.scene_from_camera, self._nearest_first(view))[0]
         # Pixels on an outline have a depth between two surfaces, and so no witness. The median clears them.

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..render import Camera, Cloud, render
 from .lidar_depth import FAR_M, close_windows, dense_disparity, ground_plane, plane_disparity
+from .pictures import resized_intrinsics, size_with
 
 GAUSSIANS_PER_IMAGE = 30_000  # larger images are reduced for their depth, but not for their colours
 COVERED = 0.25  # the alpha from which Gaussians are taken to show a surface
@@ -96,10 +97,6 @@ def filled_in(values: Float[ndarray, "h w c"], weight: Float[ndarray, "h w"]) ->
     return mean
 
 
-def _scaled(intrinsics: ndarray, size: tuple[int, int], to: tuple[int, int]) -> ndarray:
-    return np.asarray(intrinsics * [[to[0] / size[0]], [to[1] / size[1]], [1]])
-
-
 def _pixel_gaussians(pixels: ndarray, disparity: ndarray, intrinsics: ndarray, ego_from_camera: ndarray) -> Cloud:
     rows, columns = np.indices(disparity.shape, np.float32).reshape(2, -1) + np.float32(0.5)
     rays = (ego_from_camera[:3, :3] @ np.linalg.inv(intrinsics)).astype(np.float32)
@@ -136,11 +133,10 @@ class Surround:
     ) -> None:
         self.pixels = images.permute(0, 2, 3, 1).contiguous().numpy()
         self.intrinsics, self.poses = intrinsics.double().numpy(), ego_from_camera.double().numpy()
-        self.size = width, height = images.shape[3], images.shape[2]
-        zoom = min((GAUSSIANS_PER_IMAGE / (width * height)) ** 0.5, 1)
-        self.small = max(round(width * zoom), 1), max(round(height * zoom), 1)
+        self.size = images.shape[3], images.shape[2]
+        self.small = size_with(GAUSSIANS_PER_IMAGE, self.size)
         small = np.stack([cv2.resize(each, self.small, interpolation=cv2.INTER_AREA) for each in self.pixels])
-        cameras = _scaled(self.intrinsics, self.size, self.small), self.poses
+        cameras = resized_intrinsics(self.intrinsics, self.size, self.small), self.poses
         if depth_m is None:
             assert points_m is not None
             self.plane = ground_plane(points_m.numpy()[:, :3])
@@ -160,12 +156,11 @@ class Surround:
     def draw(self, ego_from_camera: Float[Tensor | ndarray, "n 4 4"], intrinsics: Tensor | None = None) -> Views:
         """By default with the frame's own intrinsics. Unseen pixels take the colours of the background near them."""
         matrices = self.intrinsics if intrinsics is None else intrinsics.double().numpy()
-        views = map(self._view, matrices, np.asarray(ego_from_camera, float))
-        return Views.of(views)
+        return Views.of(map(self._view, matrices, np.asarray(ego_from_camera, float)))
 
     def _disparity(self, intrinsics: ndarray, pose: ndarray) -> tuple[Float[ndarray, "h w"], Bool[ndarray, "h w"]]:
         """And where no Gaussian is. That is ground, or as far away as the background around it."""
-        small = _scaled(intrinsics, self.size, self.small)
+        small = resized_intrinsics(intrinsics, self.size, self.small)
         with torch.no_grad():
             drawn = render(self.cloud, _camera(small, pose, self.small, self.cloud.mean_m)._replace(blur_px2=0.1))
         is_covered, disparity = drawn.alpha.numpy() > COVERED, 1 / drawn.depth_m.clamp(max=FAR_M).numpy()

@@ -5,6 +5,7 @@ from jaxtyping import Bool, Float
 from numpy import ndarray
 
 from ..geometry import BOX_EDGES, box_corners, project, transform, turn
+from ..scene import Boxes
 
 Seven = Float[ndarray, "n 7"]  # centre, length, width, height and yaw
 
@@ -13,6 +14,10 @@ _SOLID_SHARE = 0.85  # of each side of a box, where only boxes tell what hides w
 _SLACK_M, _SLACK = 0.5, 0.05  # by which a surface must be nearer than a box to hide it
 _LATTICE = np.stack(np.meshgrid(*((np.arange(n) + 0.5) / n - 0.5 for n in (5, 3, 4)), indexing="ij"), -1).reshape(-1, 3)
 PROBES = len(_LATTICE)
+
+
+def sevens(boxes: Boxes) -> Seven:
+    return np.column_stack([boxes.centre_m, boxes.size_m, boxes.yaw_rad])
 
 
 def passage(

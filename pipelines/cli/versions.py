@@ -77,7 +77,7 @@ def _change(args: Namespace, change: "Callable[[Output, Manifest, Choice], Manif
         moved = "stays" if after.current == before.current else f"was {before.current or 'none'}, and is now"
         return f"{log_id}: {gone}its current version {moved} {after.current or 'none'}"
 
-    lines = list(filter(None, ledger.each(apply, chosen_logs(output, args.log, output.log_ids()))))
+    lines = list(filter(None, output.each(apply, chosen_logs(output, args.log, output.log_ids()))))
     if not lines:
         raise BadInput(f"{output.store.address}: no version fits; `splatlabel status --log ID` lists a log's versions")
     print(*lines, sep="\n")
@@ -95,7 +95,6 @@ def add_snapshot(parser: ArgumentParser) -> None:
 
 
 def run_snapshot(args: Namespace) -> int:
-    from ...storage.ledger import Ledger
     from ...storage.snapshots import create_snapshot, read_snapshot, snapshot_key
     from ..status import chosen_logs, open_output
 
@@ -106,7 +105,7 @@ def run_snapshot(args: Namespace) -> int:
         print(f"Deleted {output.store.url(key)}. `collect` may now remove its versions.")
         return 0
     log_ids = [each for each in chosen_logs(output, args.log, output.log_ids()) if each.startswith(args.prefix)]
-    manifests = Ledger(output).each(output.manifest, log_ids)
+    manifests = output.each(output.manifest, log_ids)
     versions = {manifest.log_id: manifest.current for manifest in manifests if manifest and manifest.current}
     if not versions or (missing := set(args.log) - set(versions)):
         raise BadInput(f"{output.store.address}: {min(missing) if versions else 'no such log'} is not published here")

@@ -11,7 +11,7 @@ from ...models.drive import DriveLog, Frame
 from ...models.geometry import BOX_EDGES, box_corners, transform
 from ...models.scene import Boxes
 from ...storage.errors import BadInput
-from ...storage.export.nuscenes_writer import encode_image
+from ...storage.images import encode_image
 from ..picture import ACCEPTED, BACKGROUND, FOOTPRINT, NEAREST_M, ego_points, from_above, project_into
 from .compare import RIGHT_WITHIN_M
 

@@ -21,7 +21,7 @@ PACKAGE = Path(__file__).parents[2]
 LABELING_CODE = ("models", "storage/sources", *(f"pipelines/stages/{s}.py" for s in ("ingest", "observe", "filter")))
 NOT_LABELING = {  # folders and files of models/
     *("checks", "feedforward", "reconstruct", "reference", "render", "review", "sim", "views"),
-    *("naming.py", "rig.py"),
+    *("devices.py", "naming.py", "rig.py", "saving.py"),
 }
 MODEL_SETTINGS: dict[str, Any] = {
     "source": {"keyframe_rate_hz", "vehicle", "join_splits", "plugin"},

@@ -26,9 +26,11 @@ def check_scene(scene: Scene) -> None:
 
 
 def _placed(gaussians: Gaussians, scene_from_box: ndarray) -> Gaussians:
-    turned = Rotation.from_matrix(scene_from_box[:3, :3]) * Rotation.from_quat(gaussians.rotation_wxyz[:, [1, 2, 3, 0]])
+    turned = Rotation.from_matrix(scene_from_box[:3, :3]) * Rotation.from_quat(
+        gaussians.rotation_wxyz, scalar_first=True
+    )
     mean_m = transform(scene_from_box, gaussians.mean_m)
-    return replace(gaussians, mean_m=mean_m, rotation_wxyz=turned.as_quat()[:, [3, 0, 1, 2]])
+    return replace(gaussians, mean_m=mean_m, rotation_wxyz=turned.as_quat(scalar_first=True))
 
 
 def filter_scene(scene: Scene, calibration: Calibration, floor: float) -> Scene:

@@ -1,6 +1,5 @@
 """A small picture of a log's busiest keyframe: its boxes in each camera, and from above."""
 
-import io
 from contextlib import suppress
 
 import numpy as np
@@ -13,6 +12,8 @@ from ...models.drive import DriveLog, Image
 from ...models.geometry import BOX_EDGES, box_corners, transform
 from ...models.scene import Boxes
 from ...storage.errors import BadInput
+from ...storage.images import encode_image
+from ...storage.output import PREVIEW
 from ..picture import ACCEPTED, BACKGROUND, FOOTPRINT, NEAREST_M, REACH_M, REVIEW, ego_points, from_above, project_into
 
 HEIGHT_PX, CAMERA_WIDTH_PX = 480, 280
@@ -78,6 +79,4 @@ def preview(log: DriveLog, boxes: Boxes, accepted: ndarray, with_depth: bool) ->
         panel = _camera(log, image, size, in_world[0], colours, in_world[1])
         sheet.paste(panel, (number % columns * size[0], number // columns * size[1]))
     sheet.paste(_above(points_m, corners_m, colours), (columns * size[0], 0))
-    buffer = io.BytesIO()
-    sheet.save(buffer, "JPEG", quality=JPEG_QUALITY)
-    return buffer.getvalue()
+    return encode_image(np.asarray(sheet), PREVIEW, JPEG_QUALITY)

@@ -16,7 +16,7 @@ from ...storage.errors import BadInput
 from ...storage.named_tables import with_published_names, with_standard_names
 from ...storage.output import Output
 from ...storage.records import Commit, Manifest, Version, now
-from ...storage.tables import labels_table, logged, table_labels, with_column
+from ...storage.tables import corrected_table, logged, table_labels, with_column
 
 
 class Uncorrected:
@@ -52,14 +52,16 @@ class Uncorrected:
         table = pa.concat_tables(self._tables).filter(result.is_free)
         free, changed = result.labels[: len(table)], result.labels[len(table) :]
         version_id = digest(base.version_id, len(corrections), result.is_free, changed)[:16]
-        parts = [with_column(table, "track_uuid", free.uuid.tolist()), labels_table(self.log, version_id, changed)]
+        parts = [with_column(table, "track_uuid", free.uuid.tolist()), corrected_table(self.log, version_id, changed)]
         table, is_accepted = pa.concat_tables(parts), result.labels.accepted
         tables = {"labels": table.filter(is_accepted), "review": table.filter(~is_accepted), "frames": self._frames}
         tables, naming = with_published_names(tables, base.naming)
         accepted, review = (Counter(sorted(tables[name]["category"].to_pylist())) for name in ("labels", "review"))
         tables = {
             name: with_column(each, "version_id", [version_id] * len(each)).sort_by("timestamp_ns")
-            for name, each in (tables | {"frames": self._frames}).items()
+            for name, each in (
+                tables | {"frames": self._frames}
+            ).items()  # its classes have their published names already
         }
         counts = {"accepted": accepted, "review": review, "tracks": len(table["track_uuid"].unique())}
         changes = {

@@ -1,8 +1,6 @@
 """Fits a published scene to its log's images, piece by piece, and publishes that as a new version."""
 
-import ctypes
 import hashlib
-import platform
 import time
 from collections.abc import Generator, Iterator
 from contextlib import suppress
@@ -19,9 +17,10 @@ from ...storage.errors import BadInput
 from ...storage.hub import PinnedModel
 from ...storage.output import Output, version_folder, work_folder
 from ...storage.records import Version
-from ...storage.scenes.splats import FittedPiece
-from ...storage.scenes.stored import FITTED, SCENE, StoredScene, piece_files
+from ...storage.scenes.splats import SCENE, FittedPiece
+from ...storage.scenes.stored import FITTED, StoredScene, piece_files
 from ...storage.sources import Pending
+from ..memory import keep_freed_memory
 from ..runners.task import READING, Event, Outcome, Progress, Task
 from ..settings import ReconstructSettings
 from .ingest import without_lost
@@ -36,14 +35,6 @@ SAVE_EVERY_S, REPORT_EVERY_S = 120.0, 1.0
 MAX_CHECKPOINT_BYTES = 5 << 30
 FEW_PHOTOS = 60  # a piece with fewer is fitted for as many steps as one with so many
 GAUSSIANS_PER_MEGAPIXEL = 60_000  # of all photos together: more than this would only learn them by heart
-_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # glibc's names
-
-
-def keep_freed_memory() -> None:
-    """glibc returns each step's large arrays to the system, and faulting them in again doubles a step's time."""
-    if platform.libc_ver()[0] == "glibc":
-        for option, megabytes in ((_TRIM_THRESHOLD, 1024), (_TOP_PAD, 64), (_MMAP_THRESHOLD, 32)):
-            ctypes.CDLL(None).mallopt(option, megabytes << 20)
 
 
 def load_restorer(name: str) -> Any:

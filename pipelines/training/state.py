@@ -8,6 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from ...models.saving import replacing
+
 
 def save_state(path: Path, network: nn.Module, optimisers: Sequence[torch.optim.Optimizer], step: int) -> None:
     tensors = {f"network/{name}": value for name, value in network.state_dict().items()} | {"step": torch.tensor(step)}
@@ -16,8 +18,8 @@ def save_state(path: Path, network: nn.Module, optimisers: Sequence[torch.optim.
         tensors |= {
             f"{index}/{number}/{name}": value for number, values in state.items() for name, value in values.items()
         }
-    save_file({name: value.contiguous() for name, value in tensors.items()}, path.with_suffix(".partial"))
-    path.with_suffix(".partial").replace(path)
+    with replacing(path) as partial:
+        save_file({name: value.contiguous() for name, value in tensors.items()}, partial)
 
 
 def load_state(path: Path, network: nn.Module, optimisers: Sequence[torch.optim.Optimizer]) -> int:

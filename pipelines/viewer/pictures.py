@@ -14,6 +14,7 @@ from PIL.ImageDraw import Draw
 from ...models.drive import Frame, Image
 from ...models.geometry import project, transform, turn
 from ...models.review.labels import Labels
+from ...models.views.pictures import size_across
 from ...storage.errors import BadInput, redacted
 from ..replay import READERS, Replay
 from .marks import BACKGROUND, CHOSEN, Marks, clarity
@@ -78,7 +79,7 @@ def cameras(replay: Replay, index: int, marks: Marks) -> tuple[Picture | None, s
             picture = replay.picture(index, image.sensor, width).copy()
         except (BadInput, OSError) as error:
             faults.append(redacted(error))
-            picture = PIL.Image.new("RGB", (width, max(1, round(width * image.height / image.width))))
+            picture = PIL.Image.new("RGB", size_across(width, (image.width, image.height)))
         edges_px, is_ahead = projected_edges(frame, image, marks.edges_m)
         _draw(picture, edges_px * width / image.width, is_ahead, marks)
         return _caption(picture, image.sensor)

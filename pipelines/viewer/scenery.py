@@ -27,7 +27,7 @@ def _splats(gaussians: Gaussians, pose: ndarray | None = None) -> dict[str, Any]
     """The arguments of viser's `add_gaussian_splats`."""
     axes = np.zeros((0, 3, 3))
     if len(gaussians):
-        axes = Rotation.from_quat(gaussians.rotation_wxyz[:, [1, 2, 3, 0]]).as_matrix() * gaussians.scale_m[:, None]
+        axes = Rotation.from_quat(gaussians.rotation_wxyz, scalar_first=True).as_matrix() * gaussians.scale_m[:, None]
     centres = gaussians.mean_m
     if pose is not None:
         centres, axes = transform(pose, centres), pose[:3, :3] @ axes

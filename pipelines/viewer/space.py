@@ -1,5 +1,6 @@
 """One tab's 3D view, in the scene's frame."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ from jaxtyping import Float
 from numpy import ndarray
 from scipy.spatial.transform import Rotation
 
-from ...models.geometry import transform, turn
+from ...models.geometry import transform
 from ...models.scene import Boxes
+from ...models.views.visibility import passage, sevens
 from .marks import BACKGROUND, Marks
 from .scenery import Stage
 
@@ -20,7 +22,7 @@ EGO_ARROW_M = np.array([[3.2, 0, 0.1], [-0.8, 0.9, 0.1], [0.2, 0, 0.1], [-0.8, -
 
 
 def _placed(pose: Float[ndarray, "4 4"]) -> dict[str, Any]:
-    return {"wxyz": Rotation.from_matrix(pose[:3, :3]).as_quat()[[3, 0, 1, 2]], "position": pose[:3, 3]}
+    return {"wxyz": Rotation.from_matrix(pose[:3, :3]).as_quat(scalar_first=True), "position": pose[:3, 3]}
 
 
 def _place(handle: Any, pose: Float[ndarray, "4 4"]) -> None:
@@ -29,10 +31,7 @@ def _place(handle: Any, pose: Float[ndarray, "4 4"]) -> None:
 
 def hit(boxes: Boxes, origin_m: ndarray, direction: ndarray) -> int | None:
     """The nearest box on a ray, all in one frame."""
-    start, way = turn(origin_m - boxes.centre_m, -boxes.yaw_rad), turn(direction, -boxes.yaw_rad)
-    half_m = boxes.size_m / 2 + CLICK_SLACK_M
-    sides = (np.stack([-half_m, half_m]) - start) / np.where(np.abs(way) < 1e-9, 1e-9, way)
-    enters, leaves = sides.min(axis=0).max(axis=1), sides.max(axis=0).min(axis=1)
+    enters, leaves = passage(sevens(replace(boxes, size_m=boxes.size_m + 2 * CLICK_SLACK_M)), origin_m, direction)
     rows = np.flatnonzero((enters <= leaves) & (enters > 0))
     return int(rows[enters[rows].argmin()]) if len(rows) else None
 

@@ -287,7 +287,7 @@ class Tab:
         if len(box := track[track.frame == self.desk.frame]):
             ego_from_scene = np.linalg.inv(self.drawing.scene_from_ego[self.desk.frame])
             offset_m = turn(transform(ego_from_scene, handle.position) - box.centre_m[0], -box.yaw_rad[0])
-            axes = ego_from_scene[:3, :3] @ Rotation.from_quat(handle.wxyz[[1, 2, 3, 0]]).as_matrix()
+            axes = ego_from_scene[:3, :3] @ Rotation.from_quat(handle.wxyz, scalar_first=True).as_matrix()
             self.panels.offset.value = tuple(offset_m.round(2).tolist())
             self.panels.turn.value = round(float(np.degrees(wrap(turn_yaw(axes, np.zeros(())) - box.yaw_rad[0]))), 1)
             self._redraft(None)

@@ -15,7 +15,8 @@ from ...models.drive import Capture, DriveLog, Frame, Image, Points
 from ...models.geometry import Pose, transform
 from ...models.scene import Boxes
 from ...models.views.lidar_depth import dense_disparity, ground_plane
-from ...models.views.visibility import Seven, probe
+from ...models.views.pictures import resized_intrinsics, size_with
+from ...models.views.visibility import probe, sevens
 from ..digest import digest
 from ..published import LabelledLog, Published, stored_files
 from ..records import Version
@@ -73,10 +74,6 @@ def named_boxes(labelled: LabelledLog, own_names: bool) -> Boxes:
     return labelled.boxes if own_names else labelled.standard_boxes()
 
 
-def sevens(boxes: Boxes) -> Seven:
-    return np.column_stack([boxes.centre_m, boxes.size_m, boxes.yaw_rad])
-
-
 def original(log: DriveLog, capture: Capture, key: str, copy: bool) -> File:
     """A capture that is a file in its source."""
     files = stored_files(log)
@@ -97,14 +94,14 @@ def merged_points(log: DriveLog, frame: Frame, world_from_target: Pose) -> Point
 def sightings(
     frame: Frame, images: Iterable[Image], boxes: Boxes, points_m: Float[ndarray, "n 3"]
 ) -> Iterator[tuple[Bool[ndarray, "b probes"], Bool[ndarray, "b probes"]]]:
-    """`sightlines.probe` for each image, with the depth of the frame's points if it has any."""
+    """`visibility.probe` for each image, with the depth of the frame's points if it has any."""
     plane = ground_plane(points_m)
     for image in images:
         pose, size = np.linalg.inv(frame.world_from_ego) @ image.world_from_sensor, (image.width, image.height)
         disparity = None
         if len(points_m) and len(boxes):
-            width, height = (max(round(side * (_DEPTH_PIXELS / np.prod(size)) ** 0.5), 1) for side in size)
-            small = image.intrinsics * [[width / image.width], [height / image.height], [1]]
+            width, height = size_with(_DEPTH_PIXELS, size, may_grow=True)
+            small = resized_intrinsics(image.intrinsics, size, (width, height))
             blank = np.zeros((1, height, width, 3), np.uint8)
             (disparity,) = dense_disparity(blank, small[None], pose[None], points_m, plane)
         yield probe(sevens(boxes), image.intrinsics, pose, size, disparity)

@@ -56,7 +56,7 @@ class Destination:
 
     def _read(self, key: str) -> Record | None:
         with suppress(FileNotFoundError):
-            return Record.decode(self.store.url(key), self.store.read(key))
+            return Record.load(self.store, key)
         return None
 
     def record(self, log_id: str) -> Record | None:

@@ -17,14 +17,14 @@ from ...models.geometry import Pose, pose_from, project, transform, turn, wrap
 from ...models.rig import looking
 from ...models.scene import Boxes
 from ...models.views.lidar_depth import ground_plane
-from ...models.views.visibility import outlines
+from ...models.views.visibility import outlines, sevens
 from ..errors import BadInput
+from ..images import encode_image
 from ..published import LabelledLog, is_plain_file
 from ..records import Version
 from ..sources.kitti_text import EARTH_RADIUS_M
-from .base import Format, held_out, in_turn, merged_points, named_boxes, original, sevens, sightings
+from .base import Format, held_out, in_turn, merged_points, named_boxes, original, sightings
 from .destination import File, Record
-from .nuscenes_writer import encode_image
 
 TYPES = {"car": "Car", "truck": "Truck", "pedestrian": "Pedestrian", "bicycle": "Cyclist"}
 TYPES_BY_ATTRIBUTE = {"pedestrian.sitting_lying_down": "Person_sitting", "cycle.without_rider": "Misc"}

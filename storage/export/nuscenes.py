@@ -17,6 +17,7 @@ from ...models.geometry import pose_from, transform
 from ...models.rig import looking
 from ...models.views.visibility import PROBES
 from ..errors import BadInput
+from ..images import encode_image
 from ..published import LabelledLog, is_plain_file
 from ..records import Version
 from ..sources.base import day_of
@@ -33,7 +34,6 @@ from .nuscenes_writer import (
     Row,
     SceneRows,
     blank_map,
-    encode_image,
     encode_sweep,
     map_row,
     placed,

@@ -1,6 +1,5 @@
 """Logs and their boxes as tables in the nuScenes layout, which the devkit opens."""
 
-import io
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,8 +9,6 @@ from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
-import PIL.Image
-from numpy import ndarray
 from scipy.spatial.transform import Rotation
 
 from ...models.drive import Capture, DriveLog, Frame, Image, Points
@@ -19,6 +16,7 @@ from ...models.geometry import Pose
 from ...models.scene import Boxes
 from ...models.taxonomy import ATTRIBUTES
 from ..digest import digest as token
+from ..images import encode_image
 from ..sources.nuscenes_boxes import rows_from_boxes
 from ..store import Store
 
@@ -44,12 +42,6 @@ VISIBILITY_PERCENT = (0, 40, 60, 80, 100)  # the bounds of the levels "1" to "4"
 BLANK_MAP = "maps/blank.png"
 
 
-def encode_image(pixels: ndarray, path: str) -> bytes:
-    buffer, kind = io.BytesIO(), PIL.Image.registered_extensions()[PurePosixPath(path).suffix.lower()]
-    PIL.Image.fromarray(pixels).save(buffer, kind, quality=92, compress_level=2)
-    return buffer.getvalue()
-
-
 def encode_sweep(points: Points) -> bytes:
     """The last of the five columns is the beam, which is not known."""
     return np.column_stack([points.xyz_m, 255 * points.intensity, np.zeros(len(points))]).astype("<f4").tobytes()
@@ -72,7 +64,7 @@ def write_tables(store: Store, version: str, tables: dict[str, dict[str, Row]]) 
 
 
 def placed(pose: Pose) -> Row:
-    rotation = Rotation.from_matrix(pose[:3, :3]).as_quat()[[3, 0, 1, 2]]
+    rotation = Rotation.from_matrix(pose[:3, :3]).as_quat(scalar_first=True)
     return {"translation": pose[:3, 3].tolist(), "rotation": rotation.tolist()}
 
 

@@ -19,16 +19,17 @@ from ...models.reconstruct.seen import Photographer, Shot
 from ...models.rig import RigCamera, RigChange
 from ...models.scene import Boxes
 from ...models.views.lidar_depth import ground_plane
-from ...models.views.visibility import PROBES, probe
+from ...models.views.pictures import resized_intrinsics, size_across
+from ...models.views.visibility import PROBES, probe, sevens
 from ..digest import digest
 from ..errors import BadInput
+from ..images import encode_image
 from ..published import LabelledLog, Published
 from ..records import Version
 from ..scenes.stored import StoredScene
-from .base import Item, Options, Result, sevens
+from .base import Item, Options, Result
 from .destination import File, Record
 from .nuscenes import NuScenes, Pictures, file_key
-from .nuscenes_writer import encode_image
 
 MAX_UNSEEN = 0.5
 
@@ -89,9 +90,9 @@ class Rerig(NuScenes):
         return {name: self._changed(image) for name, image in (mounted or super().rig(labelled)).items()}
 
     def _changed(self, image: Image) -> Image:
-        width = self.options.width or image.width
-        height = max(round(image.height * width / image.width), 1)
-        intrinsics = image.intrinsics * [[width / image.width], [height / image.height], [1]]
+        size = image.width, image.height
+        width, height = size_across(self.options.width or image.width, size)
+        intrinsics = resized_intrinsics(image.intrinsics, size, (width, height))
         mount = self.options.change.apply(image.ego_from_sensor)
         return replace(image, ego_from_sensor=mount, intrinsics=intrinsics, width=width, height=height, lens=None)
 
@@ -139,8 +140,8 @@ class Rerig(NuScenes):
             visible |= probe(sevens(boxes), image.intrinsics, pose, (image.width, image.height), disparity)[1]
             key = file_key(labelled.log.log_id, frame, channel, ".jpg")
             mask = f"masks/{key.partition('/')[2].removesuffix('.jpg')}.png"
-            made.files += [File(key, encode_image(shot.pixels, key))]
-            made.files += [File(mask, cv2.imencode(".png", shot.unseen.astype(np.uint8) * 255)[1].tobytes())]
+            made.files.append(File(key, encode_image(shot.pixels, key)))
+            made.files.append(File(mask, cv2.imencode(".png", shot.unseen.astype(np.uint8) * 255)[1].tobytes()))
             made.images.append(replace(image, sensor=channel, path=key))
             made.columns[key] = {"unseen_filename": mask, "unseen_share": share}
             self._views += 1
@@ -185,4 +186,5 @@ class Rerig(NuScenes):
             "withheld": withheld,
         }
         yield File("rerig.json", json.dumps(report, indent=1).encode())
-        self.notes += ["rerig.json lists the withheld views"] * bool(withheld)
+        if withheld:
+            self.notes.append("rerig.json lists the withheld views")

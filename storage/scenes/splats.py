@@ -15,6 +15,7 @@ from ...models.reconstruct.assets import Track
 from ...models.scene import Boxes, Gaussians, Scene, Splats
 from ..records import FORMAT_VERSION, Document, Part
 
+SCENE = "scene.json"
 SH_DC = 0.5 / np.sqrt(np.pi)  # the spherical harmonic of degree 0
 PROPERTIES = "x y z f_dc_0 f_dc_1 f_dc_2 opacity scale_0 scale_1 scale_2 rot_0 rot_1 rot_2 rot_3".split()  # noqa: SIM905
 TINY = 1e-6  # keeps logarithms and logits finite
@@ -134,7 +135,7 @@ def scene_object(track_uuid: str, track: Track, file: str | None) -> SceneObject
         file=file,
         frame=track.frame.tolist(),
         translation_m=rounded(poses[:, :3, 3]),
-        rotation_wxyz=rounded(Rotation.from_matrix(poses[:, :3, :3]).as_quat()[:, [3, 0, 1, 2]]),
+        rotation_wxyz=rounded(Rotation.from_matrix(poses[:, :3, :3]).as_quat(scalar_first=True)),
         size_m=rounded(track.size_m),
         score=rounded(track.score),
     )
@@ -167,4 +168,4 @@ def scene_files(
         ],
         objects=objects,
     )
-    yield "scene.json", document.encode()
+    yield SCENE, document.encode()

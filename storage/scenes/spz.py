@@ -33,7 +33,7 @@ def _places(mean_m: Float[ndarray, "n 3"], step_m: Float[ndarray, "n 3"], bits: 
 
 def _least_turned(gaussians: Gaussians) -> tuple[Float[ndarray, "n 3"], Float[ndarray, "n 3"]]:
     """Scales, and x, y, z of the quaternion, under that naming of each Gaussian's axes which turns it least."""
-    cube, rotation = Rotation.create_group("O"), Rotation.from_quat(gaussians.rotation_wxyz[:, [1, 2, 3, 0]])
+    cube, rotation = Rotation.create_group("O"), Rotation.from_quat(gaussians.rotation_wxyz, scalar_first=True)
     best = cube[np.abs(rotation.as_quat() @ cube.as_quat().T).argmax(1)]
     return np.abs(best.apply(gaussians.scale_m.astype(float))), (rotation * best.inv()).as_quat(canonical=True)[:, :3]
 

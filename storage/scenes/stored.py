@@ -2,8 +2,10 @@
 
 import io
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import PIL.Image
@@ -15,15 +17,19 @@ from ...models.geometry import pose_from
 from ...models.reconstruct.assets import STATE, CameraLook, Piece, Route, Track
 from ...models.scene import Gaussians
 from ..errors import BadInput, reading
+from ..images import encode_image
 from ..output import Output, version_folder
 from ..records import Version
-from .splats import SceneCamera, SceneFile, SceneObject, decode_ply, encode_ply, rounded, scene_object
+from .splats import SCENE, SceneCamera, SceneFile, SceneObject, decode_ply, encode_ply, rounded, scene_object
 from .spz import encode_spz
 
-SCENE, FITTED = "scene.json", "fitted"
+FITTED = "fitted"
 SLACK_NS = 100_000_000  # a view may lie this far outside the captures' times
 _READERS = 16
 _NOTHING = Gaussians(*(np.zeros((0, *shape), np.float32) for shape in ((3,), (3,), (4,), (), (3,))))
+
+
+Content = TypeVar("Content")
 
 
 def _finite(values: object, *shape: int) -> ndarray:
@@ -38,9 +44,23 @@ def _track(each: SceneObject, frames: int) -> Track:
     if not n or frame[0] < 0 or frame[-1] >= frames or (np.diff(frame) <= 0).any():
         raise ValueError(f"is damaged: the frames of {each.track_uuid} are not those of the scene")
     poses = pose_from(
-        Rotation.from_quat(_finite(each.rotation_wxyz, n, 4)[:, [1, 2, 3, 0]]), _finite(each.translation_m, n, 3)
+        Rotation.from_quat(_finite(each.rotation_wxyz, n, 4), scalar_first=True), _finite(each.translation_m, n, 3)
     )
     return Track(each.category, frame, poses, _finite(each.size_m, n, 3), _finite(each.score, n))
+
+
+def _decode_body(data: bytes) -> ndarray:
+    try:
+        return np.array(PIL.Image.open(io.BytesIO(data), formats=["PNG"]).convert("RGBA"))
+    except (OSError, SyntaxError) as error:
+        raise ValueError("is damaged") from error
+
+
+def _decode_weights(data: bytes) -> dict[str, ndarray]:
+    try:
+        return safetensors.numpy.load(data)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"is damaged: {error}") from error
 
 
 class StoredScene:
@@ -57,21 +77,18 @@ class StoredScene:
         times_ns = [frame.timestamp_ns for frame in self.document.frames] + [each["timestamp_ns"] for each in sensors]
         self.from_ns, self.until_ns = min(times_ns) - SLACK_NS, max(times_ns) + SLACK_NS
 
-    def _read(self, name: str) -> bytes:
-        return self.store.read(f"{self.folder}/{name}")
-
     def _address(self, name: str) -> str:
         return self.store.url(f"{self.folder}/{name}")
 
-    def _document(self, name: str) -> SceneFile:
+    def _decoded(self, name: str, decode: Callable[[bytes], Content]) -> Content:
         with reading(self._address(name)):
-            return SceneFile.decode(self._address(name), self._read(name))
+            return decode(self.store.read(f"{self.folder}/{name}"))
+
+    def _document(self, name: str) -> SceneFile:
+        return self._decoded(name, partial(SceneFile.decode, self._address(name)))
 
     def _gaussians(self, folder: str, name: str | None) -> Gaussians:
-        if name is None:
-            return _NOTHING
-        with reading(self._address(path := posixpath.join(folder, name))):
-            return decode_ply(self._read(path))
+        return _NOTHING if name is None else self._decoded(posixpath.join(folder, name), decode_ply)
 
     def _route(self, document: SceneFile) -> Route:
         def unpacked(of: SceneFile) -> tuple[ndarray, ndarray]:
@@ -86,14 +103,8 @@ class StoredScene:
         return Route(times_ns, poses, np.stack([np.interp(wanted, known, column) for column in origins.T], 1))
 
     def _camera(self, folder: str, camera: SceneCamera) -> CameraLook:
-        body, n = None, len(camera.timestamp_ns)
-        if camera.ego:
-            with reading(self._address(path := posixpath.join(folder, camera.ego))):
-                data = self._read(path)
-                try:
-                    body = np.array(PIL.Image.open(io.BytesIO(data), formats=["PNG"]).convert("RGBA"))
-                except (OSError, SyntaxError) as error:
-                    raise ValueError("is damaged") from error
+        body = self._decoded(posixpath.join(folder, camera.ego), _decode_body) if camera.ego else None
+        n = len(camera.timestamp_ns)
         if not n or not camera.focal_px > 0:
             raise ValueError("is damaged: a camera has no times or no focal length")
         mount, intrinsics = _finite(camera.ego_from_camera, 4, 4), _finite(camera.intrinsics, 3, 3)
@@ -104,16 +115,10 @@ class StoredScene:
         """By default the scene that labeling made."""
         document, folder, weights = self._document(name), posixpath.dirname(name), {}
         if document.deformation:
-            with reading(self._address(path := posixpath.join(folder, document.deformation))):
-                try:
-                    weights = safetensors.numpy.load(self._read(path))
-                except safetensors.SafetensorError as error:
-                    raise ValueError(f"is damaged: {error}") from error
+            weights = self._decoded(posixpath.join(folder, document.deformation), _decode_weights)
         files = {each.track_uuid: each.file for each in document.objects if each.file}
         with ThreadPoolExecutor(_READERS) as pool:
-            objects = dict(
-                zip(files, pool.map(lambda file: self._gaussians(folder, file), files.values()), strict=True)
-            )
+            objects = dict(zip(files, pool.map(partial(self._gaussians, folder), files.values()), strict=True))
         with reading(self._address(name)):
             return Piece(
                 self._route(document),
@@ -153,8 +158,7 @@ def piece_files(piece: Piece, whole: SceneFile, frames: slice) -> Iterator[tuple
     cameras = {}
     for number, (name, look) in enumerate(piece.cameras.items()):
         if look.ego is not None:
-            PIL.Image.fromarray(look.ego).save(buffer := io.BytesIO(), "PNG")
-            yield f"ego-{number}.png", buffer.getvalue()
+            yield f"ego-{number}.png", encode_image(look.ego, "ego.png", compress_level=6)
         cameras[name] = SceneCamera(
             ego_from_camera=look.ego_from_camera.ravel().tolist(),
             intrinsics=look.intrinsics.ravel().tolist(),

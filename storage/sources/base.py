@@ -1,6 +1,8 @@
 """What every log format provides, and the parts that they share."""
 
 import io
+import shutil
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from functools import partial
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -72,6 +75,20 @@ class Pending:
             return self.reader(Path(scratch))
         assert self.log
         return self.log
+
+    def read_for_good(self) -> DriveLog:
+        """What has to be downloaded or unpacked lasts as long as the log's sensors."""
+        if self.log:
+            return self.log
+        scratch = tempfile.mkdtemp(prefix="splatlabel-")
+        try:
+            log = self.read(scratch)
+        except BaseException:
+            shutil.rmtree(scratch)
+            raise
+        # Unlike weakref's, this finalizer runs when a loader's worker ends, and never in a forked copy.
+        Finalize(log.sensors, shutil.rmtree, (scratch, True), exitpriority=0)
+        return log
 
 
 @contextmanager

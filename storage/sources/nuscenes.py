@@ -48,7 +48,7 @@ def _is_channel(channels: Collection[str], folders: list[str]) -> bool:
     return len(folders) == 2 and folders[1] in channels
 
 
-def take_nearest(records: list[Record], time_ns: int, within_ns: float) -> Record | None:
+def _take_nearest(records: list[Record], time_ns: int, within_ns: float) -> Record | None:
     nearest = min(records, key=lambda record: abs(record.timestamp_ns - time_ns), default=None)
     if nearest is None or abs(nearest.timestamp_ns - time_ns) > within_ns:
         return None
@@ -105,12 +105,8 @@ class NuScenesSource(Source):
         tables, moments, records = self._moments(log_id)
         frames = tuple(self._frame(tables, moment, records) for moment in moments)
         channels = {tables.sensor(record.calibration)[0] for record in records}
-        return DriveLog(log_id, frames, self.sensors(channels))
-
-    def sensors(self, channels: Collection[str]) -> StoredSensors:
-        """Reads these channels' files, and needs no table for it."""
         store = confine(self.store, self.settings.linked_folders, partial(_is_channel, channels))
-        return StoredSensors(store, FLOATS_PER_POINT)
+        return DriveLog(log_id, frames, StoredSensors(store, FLOATS_PER_POINT))
 
     def pending(self, log_id: str) -> Pending:
         """The tables are parsed already, and are too large to send."""
@@ -178,7 +174,7 @@ class NuScenesSource(Source):
             keys = {tables.sensor(r.calibration)[0]: r for r in tables.records.get(sample["token"], []) if r.is_key}
             chosen = [keys[channel] for channel in lidars + cameras if channel in keys]
             moments.append(Moment(sample["token"], nanoseconds(sample["timestamp"]), True, chosen))
-        moments += self._between(tables, moments, records, lidars * self.sampling.with_lidar, cameras)
+        moments += self._between(tables, moments, records, lidars if self.sampling.with_lidar else [], cameras)
         return tables, sorted(moments, key=lambda moment: moment.time_ns), records
 
     def truth(self, log: DriveLog) -> Boxes:
@@ -196,16 +192,16 @@ class NuScenesSource(Source):
         if not free or not lidars + cameras:
             return []
         leader = (lidars + cameras)[0]
-        rate_hz = max(self.sampling.frame_rate_hz * bool(lidars), self.sampling.image_rate_hz)
+        rate_hz = max(self.sampling.frame_rate_hz if lidars else 0, self.sampling.image_rate_hz)
         wanted_times = times_between(key_times, rate_hz)
-        taken = (take_nearest(free[leader], time, max(0.5e9 / rate_hz, NEAR_TIME_NS)) for time in wanted_times)
+        taken = (_take_nearest(free[leader], time, max(0.5e9 / rate_hz, NEAR_TIME_NS)) for time in wanted_times)
         leads = {lead.timestamp_ns: lead for lead in taken if lead and lead.timestamp_ns not in key_times}
         image_times = times_between(key_times, self.sampling.image_rate_hz) if leads else []
         with_images = {min(leads, key=lambda time: abs(time - wanted)) for wanted in image_times}
         moments = []
         for time_ns, lead in leads.items():
-            others = [c for c in lidars + cameras * (time_ns in with_images) if c != leader]
-            chosen = [lead, *filter(None, (take_nearest(free[c], time_ns, NEAR_TIME_NS) for c in others))]
+            others = [c for c in (lidars + cameras if time_ns in with_images else lidars) if c != leader]
+            chosen = [lead, *filter(None, (_take_nearest(free[c], time_ns, NEAR_TIME_NS) for c in others))]
             moments.append(Moment(lead.path, time_ns, False, chosen))
         return moments
 
@@ -227,7 +223,7 @@ class NuScenesSource(Source):
         images: list[Image] = []
         sweeps: list[Sweep] = []
         for record, world_from_ego in zip(wanted, poses, strict=True):
-            self.store.url(record.path)
+            self.store.url(record.path)  # refuses a path that leads out of the source
             channel, kind = tables.sensor(record.calibration)
             row = tables.row("calibrated_sensor", record.calibration)
             name = f"{tables.name('calibrated_sensor')}, for {record.path}"

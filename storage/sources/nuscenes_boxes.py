@@ -33,7 +33,7 @@ def boxes_from_rows(
     if (size_m <= 0).any():
         raise ValueError("a box has a size that is not positive")
     wxyz = _vectors(rows, "rotation", 4)
-    heading = Rotation.from_quat(wxyz[:, [1, 2, 3, 0]]).apply([1.0, 0.0, 0.0]) if rows else np.zeros((0, 3))
+    heading = Rotation.from_quat(wxyz, scalar_first=True).apply([1.0, 0.0, 0.0]) if rows else np.zeros((0, 3))
     heading = np.einsum("nij,nj->ni", ego_from_world[:, :2, :3], heading)
     velocity = np.array([(row.get("velocity") or (0, 0))[:2] for row in rows], float).reshape(len(rows), 2)
     velocity = np.einsum("nij,nj->ni", ego_from_world[:, :2, :2], np.where(np.isfinite(velocity), velocity, 0.0))
@@ -53,7 +53,7 @@ def rows_from_boxes(log: DriveLog, boxes: Boxes) -> list[dict[str, Any]]:
     columns = {
         "translation": transform(world_from_ego, boxes.centre_m),
         "size": boxes.size_m[:, [1, 0, 2]],
-        "rotation": rotation.as_quat()[:, [3, 0, 1, 2]],
+        "rotation": rotation.as_quat(scalar_first=True),
         "velocity": np.einsum("nij,nj->ni", world_from_ego[:, :2, :2], boxes.velocity_mps),
     }
     return [{name: column[i].tolist() for name, column in columns.items()} for i in range(len(boxes))]

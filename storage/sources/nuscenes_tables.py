@@ -38,7 +38,7 @@ def pose_of(translation: Any, rotation_wxyz: Any) -> Pose:
         raise ValueError(f"translation {translation} is not three finite numbers")
     if quaternion.shape != (4,) or not abs(np.linalg.norm(quaternion) - 1) < 0.01:
         raise ValueError(f"rotation {rotation_wxyz} is not a unit quaternion")
-    return pose_from(Rotation.from_quat(quaternion[[1, 2, 3, 0]]), position)
+    return pose_from(Rotation.from_quat(quaternion, scalar_first=True), position)
 
 
 class Tables:

@@ -73,7 +73,7 @@ def read_verdicts(data: bytes) -> dict[str, bool | None]:
 def read_audit(folder: Store) -> tuple[Draw, list[list[tuple[DrawnBox, bool]]]]:
     """The frames that were audited. One that was begun must be whole, since skipping hard boxes would bias the fit."""
     with reading(folder.url(DRAW)):
-        draw = Draw.decode(folder.url(DRAW), folder.read(DRAW))
+        draw = Draw.load(folder, DRAW)
     with reading(folder.url(SHEET)):
         verdicts, audited = read_verdicts(folder.read(SHEET, MAX_SHEET_BYTES)), []
         if unknown := verdicts.keys() - {name for frame in draw.frames for name in frame.boxes}:

@@ -4,15 +4,13 @@ from collections import Counter
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import Field, StringConstraints, ValidationError, field_validator, model_validator
+from pydantic import Field, StringConstraints, field_validator, model_validator
 from scipy.spatial.transform import Rotation
 
 from ...models.geometry import pose_from
 from ...models.rig import RigCamera, looking
-from ..errors import BadInput
-from ..sources.recordings.vehicle import Section
 from ..store import split_address
-from .typed import read_yaml
+from .typed import Section, read_typed
 from .views import MAX_VIEW_PIXELS
 
 MAX_CAMERAS = 32
@@ -74,7 +72,7 @@ class Camera(Section):
     def named(self, name: str) -> RigCamera:
         rotation = looking(self.yaw_deg or 0, self.pitch_deg or 0, self.roll_deg or 0)
         if self.quaternion_wxyz:
-            rotation = Rotation.from_quat(np.roll(self.quaternion_wxyz, -1))
+            rotation = Rotation.from_quat(self.quaternion_wxyz, scalar_first=True)
         fx, fy, cx, cy = self.lens
         intrinsics = np.array([[fx, 0, cx], [0, fy, cy], [0, 0, 1]])
         return RigCamera(name, pose_from(rotation, np.array(self.translation_m)), intrinsics, self.width, self.height)
@@ -88,19 +86,13 @@ class RigFile(Section):
     @classmethod
     def _distinct(cls, given: Any) -> Any:
         """Their folders must differ on any file system."""
-        for name, count in Counter(
-            ["LIDAR_TOP", *(str(n).strip().upper() for n in given)] * isinstance(given, dict)
-        ).items():
+        names = [str(name).strip().upper() for name in given] if isinstance(given, dict) else []
+        for name, count in Counter(["LIDAR_TOP", *names]).items():
             if count > 1:
                 raise ValueError(f"{name} is taken twice, letter case aside")
         return given
 
 
 def read_rig(address: str) -> tuple[RigCamera, ...]:
-    try:
-        rig = RigFile.model_validate(read_yaml(*split_address(address), address))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        where, cause = ".".join(map(str, problem["loc"])) or "the file", problem["msg"].removeprefix("Value error, ")
-        raise BadInput(f"{address}: {where}: {cause}. A rig file reads like this: {EXAMPLE}") from error
+    rig = read_typed(RigFile, *split_address(address), address, f". A rig file reads like this: {EXAMPLE}")
     return tuple(camera.named(name) for name, camera in rig.cameras.items())

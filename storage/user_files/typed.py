@@ -1,13 +1,36 @@
 """YAML files that users type."""
 
-from typing import Any
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any, TypeVar
 
 import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from ..errors import reading
+from ..errors import BadInput, reading
 from ..store import Store
 
 MAX_YAML_BYTES = 64 << 10
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Section(Options):
+    @model_validator(mode="before")
+    @classmethod
+    def _known_names(cls, given: Any) -> Any:
+        """An empty value changes nothing."""
+        if not isinstance(given, Mapping):
+            return {} if given is None else given
+        for name in given.keys() - cls.model_fields.keys():
+            nearest = get_close_matches(str(name).lower(), cls.model_fields, 1, 0)[0]
+            raise ValueError(f"{name} is not a setting; the nearest is {nearest}")
+        return {name: value for name, value in given.items() if value is not None}
+
+
+Typed = TypeVar("Typed", bound=Section)
 
 
 class TextLoader(yaml.BaseLoader):
@@ -37,3 +60,15 @@ def read_yaml(store: Store, key: str, name: object) -> dict[str, Any]:
         if not isinstance(content, dict):
             raise ValueError("settings are lines of `name: value`")
     return content
+
+
+def read_typed(kind: type[Typed], store: Store, key: str, name: object, advice: str = "") -> Typed:
+    """`advice` follows what is wrong with its values."""
+    try:
+        return kind.model_validate(read_yaml(store, key, name))
+    except ValidationError as error:
+        problems = (
+            ": ".join(filter(None, (".".join(map(str, each["loc"])), each["msg"].removeprefix("Value error, "))))
+            for each in error.errors()
+        )
+        raise BadInput(f"{name}: {'; '.join(problems)}{advice}") from error

@@ -126,10 +126,12 @@ def test_a_restored_version_stays_until_a_backfill(archive, own_output, relabell
     assert shown(own_output) == second
 
 
-def test_a_refinement_stays_current_and_goes_with_its_parent(archive, own_output, relabelled, label, cli, shown):
+def test_a_refinement_stays_current_and_goes_with_its_parent(
+    archive, own_output, relabelled, label, cli, shown, splat_files
+):
     output = Output(own_output)
     (base,) = output.current(["sim-1"])
-    publish_refinement(output, base, "fitted", output.splat_files(base), "third-run")
+    publish_refinement(output, base, "fitted", splat_files(output, base), "third-run")
     label(archive, own_output, settings=LOWER, mode="backfill")
     assert shown(own_output)["sim-1"] == "fitted"
     with pytest.raises(BadInput, match="no longer its current version"):

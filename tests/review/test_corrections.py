@@ -61,7 +61,7 @@ def test_corrections_are_published_apart_from_the_models_version(is_corrected, r
 
 
 def test_they_survive_a_new_threshold_names_and_model_and_every_operation(
-    is_corrected, review, archive, own_output, label, relabel, cli
+    is_corrected, review, archive, own_output, label, relabel, cli, splat_files
 ):
     output, first = review.output, review.base.version.version_id
     assert cli("snapshot", own_output, "first")[0] == 0
@@ -76,7 +76,7 @@ def test_they_survive_a_new_threshold_names_and_model_and_every_operation(
 
     review.record(edits.accept(review.tracks[review.queue()[0].uuid]), "Ada")  # while the scene is being fitted
     review.publish()
-    publish_refinement(output, seen, "fitted", output.splat_files(seen), "run", fit={})
+    publish_refinement(output, seen, "fitted", splat_files(output, seen), "run", fit={})
     (fitted,) = output.current(["sim-1"])
     assert (fitted.base, fitted.fit, fitted.corrections) == ("fitted", {}, 3) and is_corrected()
 

@@ -22,6 +22,7 @@ from ....models.geometry import turn
 from ....models.propose import Draft
 from ....models.propose.proposal import propose_from
 from ....models.propose.slots import Slots
+from ....models.saving import replacing
 from ....models.sim.teaching import Lesson
 
 if TYPE_CHECKING:
@@ -53,8 +54,8 @@ class Examples:
 
     def save(self, path: Path) -> None:
         arrays = vars(self.evidence) | self.targets.columns() | {"shapes": self.shapes}
-        save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, path.with_suffix(".partial"))
-        path.with_suffix(".partial").replace(path)
+        with replacing(path) as partial:
+            save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, partial)
 
     @classmethod
     def load(cls, path: Path) -> Self:

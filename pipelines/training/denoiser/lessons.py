@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ....models.denoiser import Denoiser
+from ....models.devices import best_device
 from ....models.sim.teaching import Lesson, lesson
 from ....storage.digest import digest
 from ....storage.errors import BadInput
@@ -30,7 +31,7 @@ def image_encoder(name: str | None) -> "ImageEncoder | None":
         return None
     from ....models.denoiser.image_features import ImageEncoder  # transformers takes seconds to import
 
-    return ImageEncoder(name, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    return ImageEncoder(name, best_device())
 
 
 @cache

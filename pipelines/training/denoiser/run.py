@@ -11,6 +11,7 @@ from rich.progress import track
 from ....models.denoiser.checkpoint import load_network
 from ....models.denoiser.config import PRESETS, Architecture
 from ....models.denoiser.evidence import ROW_FEATURES
+from ....models.devices import best_device
 from ....models.weights import weights_path
 from ....storage.errors import BadInput, reading
 from ....storage.output import Output
@@ -56,7 +57,7 @@ def _fit(args: Namespace, files: list[Path], architecture: Architecture, schedul
         print(f"Training on Ray; the losses go to {folder / 'curves.jsonl'}", flush=True)
         train_on_ray(files, architecture, schedule, folder, args.start, args.workers or 1, args.ray)
     else:
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        device = best_device()
         worker = Worker(
             device, report=lambda figures: print(*(f"{k} {v:.4g}" for k, v in figures.items()), sep="  ", flush=True)
         )

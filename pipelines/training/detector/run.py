@@ -18,6 +18,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from ....models.devices import best_device
 from ....models.reference.batch import Batch, frame_of, novel_frame_of
 from ....models.reference.config import MOMENTS_S, Architecture
 from ....models.reference.encoder import is_resnet
@@ -170,7 +171,7 @@ def train_detector(args: Namespace) -> None:
         list(run["versions"]), viewpoints=Viewpoints(args.viewpoints, seed=args.seed) if novel_views else None
     )
     recipe = Recipe(args.batch, args.learning_rate, novel_views, not args.no_distillation, args.seed)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = best_device()
     trainer = Trainer(architecture, recipe, resnet, args.out, device)
     print(f"Training on {len(frames)} frames of {len(frames.spans)} logs, from step {trainer.done}", flush=True)
     loaders = len(os.sched_getaffinity(0)) - 1 if args.loaders is None else args.loaders

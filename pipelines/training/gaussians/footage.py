@@ -8,12 +8,14 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from ....models.drive import DriveLog
-from ....models.feedforward.network import Picture, reduced_size
+from ....models.feedforward.network import Picture
 from ....models.feedforward.objective import Lesson
 from ....models.propose.scans import frame_points, scan_log
 from ....models.reconstruct.assets import View
 from ....models.reconstruct.photos import Depths, depths_in, reduced_pixels
+from ....models.saving import replacing
 from ....models.video.shots import choose_partners, choose_stations
+from ....models.views.pictures import size_with
 
 _HELD_OUT_SHARE = 0.15  # at the end of each log
 
@@ -29,7 +31,7 @@ def write_footage(log: DriveLog, megapixels: float, path: Path) -> None:
         swept = frame_points(log, log.frames[index], scan.scene_from_world)[0]
         for place, (image, pose) in enumerate((view.image, view.camera_from_scene) for view in scan.views):
             view = View(image.sensor, 0, np.linalg.inv(pose), image.intrinsics, image.width, image.height)
-            view = view.resized(*reduced_size(image.width, image.height, megapixels))
+            view = view.resized(*size_with(megapixels * 1e6, (image.width, image.height), may_grow=True))
             points = swept if scan.has_lidar else scan.landmarks.place_m[scan.landmarks.image == place]
             depths = depths_in(view, points, torch.device("cpu"), unhidden=scan.has_lidar)
             others = [(other, image.sensor) for other in partners[at][0] if other < first_held]
@@ -41,8 +43,8 @@ def write_footage(log: DriveLog, megapixels: float, path: Path) -> None:
             }
             tensors |= {f"{numbers[at, image.sensor]}/{name}": value for name, value in parts.items()}
     held = torch.tensor([at >= first_held for at, _ in keys], dtype=torch.bool)
-    save_file(tensors | {"held_out": held}, path.with_suffix(".partial"))
-    path.with_suffix(".partial").replace(path)
+    with replacing(path) as partial:
+        save_file(tensors | {"held_out": held}, partial)
 
 
 def held_out(path: Path) -> list[bool]:

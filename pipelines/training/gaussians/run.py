@@ -15,6 +15,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from ....models.devices import best_device
 from ....models.feedforward.network import GaussianNetwork, Head
 from ....models.feedforward.objective import LOSSES, Lesson, log_depth_errors, losses
 from ....models.render import rendering_device
@@ -24,10 +25,10 @@ from ....storage.digest import digest
 from ....storage.errors import BadInput, reading
 from ....storage.hub import pin_model
 from ....storage.sources import Source, open_source
+from ...memory import keep_freed_memory
 from ...scratch import scratch_folder
 from ...settings import Settings, load_settings
 from ...stages.ingest import check_captures, check_geometry, spool_for, take_inventory, without_lost
-from ...stages.reconstruct import keep_freed_memory
 from ..curves import plot_curves
 from ..state import load_state, save_state
 from .footage import held_out, read_lesson, write_footage
@@ -127,7 +128,7 @@ def _images(args: Namespace, backbone: dict[str, Any]) -> tuple[list[Image], lis
 
 
 def train_gaussians(args: Namespace) -> None:
-    device, folder = rendering_device(torch.device("cuda" if torch.cuda.is_available() else "cpu")), args.out
+    device, folder = rendering_device(best_device()), args.out
     backbone = load_backbone(pinned := pin_model(args.backbone), device)
     images, held = _images(args, asdict(pinned))
     torch.manual_seed(0)

@@ -1,8 +1,5 @@
 """A recording, or a tree of them."""
 
-import shutil
-import tempfile
-import weakref
 from collections.abc import Collection, Mapping
 from functools import cached_property, partial
 from pathlib import Path
@@ -133,12 +130,4 @@ class RecordingSource(Source):
         return Pending(partial(_read, self.store, recording, self._vehicle(log_id, files), *options))
 
     def read(self, log_id: str) -> DriveLog:
-        """What has to be downloaded or unpacked lasts as long as the log's sensors."""
-        scratch = tempfile.mkdtemp(prefix="splatlabel-")
-        try:
-            log = self.pending(log_id).read(scratch)
-        except BaseException:
-            shutil.rmtree(scratch)
-            raise
-        weakref.finalize(log.sensors, shutil.rmtree, scratch, ignore_errors=True)
-        return log
+        return self.pending(log_id).read_for_good()

@@ -2,38 +2,22 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 from scipy.spatial.transform import Rotation
 
 from ....models.geometry import Pose, pose_from
-from ...errors import BadInput
 from ...store import Store
-from ...user_files.typed import read_yaml
-from ..options import Options
+from ...user_files.typed import Section, read_typed
 from .messages import frame_name
 
 FrameName = Annotated[str, AfterValidator(frame_name)]
 TopicName = Annotated[str, AfterValidator(lambda name: f"/{frame_name(name)}")]
 Triple = tuple[float, float, float]
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-
-
-class Section(Options):
-    @model_validator(mode="before")
-    @classmethod
-    def _known_names(cls, given: Any) -> Any:
-        """An empty value changes nothing."""
-        if not isinstance(given, Mapping):
-            return {} if given is None else given
-        for name in given.keys() - cls.model_fields.keys():
-            nearest = get_close_matches(str(name).lower(), cls.model_fields, 1, 0)[0]
-            raise ValueError(f"{name} is not a setting; the nearest is {nearest}")
-        return {name: value for name, value in given.items() if value is not None}
 
 
 class Mount(Section):
@@ -55,7 +39,7 @@ class Mount(Section):
     @property
     def parent_from_frame(self) -> Pose:
         if self.quaternion_wxyz:
-            return pose_from(Rotation.from_quat(np.roll(self.quaternion_wxyz, -1)), np.array(self.translation_m))
+            return pose_from(Rotation.from_quat(self.quaternion_wxyz, scalar_first=True), np.array(self.translation_m))
         return pose_from(Rotation.from_euler("xyz", self.rpy_deg, degrees=True), np.array(self.translation_m))
 
 
@@ -125,11 +109,4 @@ class Vehicle(Section):
 
 
 def read_vehicle(store: Store, key: str) -> Vehicle:
-    try:
-        return Vehicle.model_validate(read_yaml(store, key, store.url(key)))
-    except ValidationError as error:
-        problems = (
-            ": ".join(filter(None, (".".join(map(str, each["loc"])), each["msg"].removeprefix("Value error, "))))
-            for each in error.errors()
-        )
-        raise BadInput(f"{store.url(key)}: {'; '.join(problems)}") from error
+    return read_typed(Vehicle, store, key, store.url(key))
