@@ -9,8 +9,6 @@ needs neither. DIR keeps the outputs and the 2D detections, so a second run is q
 
 import argparse
 import json
-import subprocess
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -24,10 +22,11 @@ from nuscenes.eval.common.utils import center_distance
 from nuscenes.eval.detection.algo import accumulate, calc_ap
 from nuscenes.eval.detection.data_classes import DetectionBox
 from scipy.spatial import KDTree
+from shared import judged, observed, parser_for, splatlabel
 from splatlabel.models.compose import compose, compose_boxes
 from splatlabel.models.denoiser import Denoiser
 from splatlabel.models.drive import DriveLog
-from splatlabel.models.geometry import turn
+from splatlabel.models.geometry import transform, turn
 from splatlabel.models.points import containment
 from splatlabel.models.propose import Draft, propose
 from splatlabel.models.propose.scans import frame_points
@@ -37,21 +36,13 @@ from splatlabel.models.scene import Boxes
 from splatlabel.models.sim import simulate
 from splatlabel.models.taxonomy import CLASSES
 from splatlabel.pipelines.evaluation.compare import in_view
-from splatlabel.pipelines.labeling.job import Job
-from splatlabel.pipelines.labeling.worker import Worker
-from splatlabel.pipelines.plan import Plan, Request
-from splatlabel.pipelines.settings import load_settings
+from splatlabel.storage.sources import open_source
 
 PROTOCOL = config_factory("detection_cvpr_2019")
 ABLATIONS = Path(__file__).parent / "ablations"
 SEEDS = range(1_000_000, 1_000_030)  # training never draws these
 WITHHOLD_EVERY = 4
 CPU = torch.device("cpu")
-
-
-def judged(args: argparse.Namespace, truth: str, labels: Path) -> dict[str, Any]:
-    command = [sys.executable, args.judge, args.data / truth, labels]
-    return dict(json.loads(subprocess.run(command, check=True, capture_output=True).stdout))
 
 
 def report(name: str, figures: dict[str, Any]) -> None:
@@ -63,17 +54,9 @@ def report(name: str, figures: dict[str, Any]) -> None:
 
 def label(args: argparse.Namespace, name: str, drive: str, *options: str | Path) -> None:
     out = args.work / name.replace(" ", "-")
-    command = [
-        Path(sys.executable).with_name("splatlabel"),
-        "backfill",
-        args.data / drive,
-        "--out",
-        out,
-        "--runner",
-        "inline",
-    ]
-    subprocess.run([*command, "--cache", args.work / "cache", *options], check=True, stdout=subprocess.DEVNULL)
-    report(name, judged(args, "kitti-truth" if drive == "kitti" else drive, out))
+    places = args.data / drive, "--out", out, "--cache", args.work / "cache"
+    splatlabel("backfill", *places, "--runner", "inline", *options, is_quiet=True)
+    report(name, judged(args.judge, args.data / ("kitti-truth" if drive == "kitti" else drive), out))
 
 
 def real(args: argparse.Namespace) -> None:
@@ -90,7 +73,7 @@ def cameras(args: argparse.Namespace) -> None:
 
 def proposals(args: argparse.Namespace) -> None:
     theirs = args.data / "centerpoint-scene-0103.json"
-    report("CenterPoint", judged(args, "nuscenes", theirs))
+    report("CenterPoint", judged(args.judge, args.data / "nuscenes", theirs))
     label(args, "CenterPoint as proposals", "nuscenes", "--proposals", theirs)
 
 
@@ -122,13 +105,8 @@ def _distances(draft: Draft, log: DriveLog, truth: Boxes, withheld: range) -> It
 
 def gaussians(args: argparse.Namespace) -> None:
     """Every fourth sweep is withheld. Distances are capped at 1 m, so that a missed object does not swamp the mean."""
-    plan = Plan(
-        Request(str(args.data / "nuscenes"), str(args.work / "unused"), load_settings(), cache=str(args.work / "cache"))
-    )
-    (job,) = plan.steps()
-    assert isinstance(job, Job)
-    log, detections, _ = Worker(plan.recipe).evidence(job)
-    truth, withheld = plan.source.truth(log), range(2, len(log.frames) - 1, WITHHOLD_EVERY)
+    log, detections = observed(args.data / "nuscenes", args.work / "cache")
+    truth, withheld = open_source(args.data / "nuscenes").truth(log), range(2, len(log.frames) - 1, WITHHOLD_EVERY)
     truth = truth[np.hypot(*truth.centre_m[:, :2].T) < 50]
     frames = tuple(replace(frame, sweeps=()) if index in withheld else frame for index, frame in enumerate(log.frames))
     draft = propose(replace(log, frames=frames), detections)
@@ -143,7 +121,7 @@ def _add(found: EvalBoxes, log: DriveLog, boxes: Boxes) -> None:
     boxes = boxes[(boxes.num_points != 0) & (boxes.score >= 0.1) & (np.hypot(*boxes.centre_m[:, :2].T) < limit)]
     for index, frame in enumerate(log.frames):
         own = boxes[boxes.frame == index]
-        own = own[in_view(frame, own.centre_m @ frame.world_from_ego[:3, :3].T + frame.world_from_ego[:3, 3])]
+        own = own[in_view(frame, transform(frame.world_from_ego, own.centre_m))]
         rows = zip(own.centre_m, own.size_m, own.category.tolist(), own.score.tolist(), strict=True)
         found.add_boxes(
             frame.frame_id,
@@ -186,7 +164,7 @@ def simulation(args: argparse.Namespace) -> None:
 PARTS = {part.__name__: part for part in (real, cameras, proposals, gaussians, ablations, simulation)}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; default: all")
     parser.add_argument("--data", type=Path)
     parser.add_argument("--judge", type=Path)

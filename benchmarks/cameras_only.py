@@ -6,13 +6,13 @@ The survey of the video is simulated from the truth, with errors, except under `
 box of its class lies within 1 m; each true box counts once. benchmarks/accuracy.py has the real drives.
 """
 
-import argparse
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count, islice
 
 import numpy as np
 import torch
+from shared import parser_for
 from splatlabel.models.calibration import Calibration
 from splatlabel.models.compose import compose_boxes
 from splatlabel.models.denoiser import Denoiser
@@ -22,6 +22,7 @@ from splatlabel.models.sim import simulate
 from splatlabel.models.sim.drive import SimulatedDrive
 from splatlabel.models.sim.video import simulated_looks, simulated_survey
 from splatlabel.models.video import SurveyedFrame
+from splatlabel.pipelines.evaluation.compare import match
 
 CONDITIONS = ("driving", "standing", "night", "slope", "half", "rendered")
 FRAMES, RANGE_M, STEEP = 20, 50.0, 0.04
@@ -48,16 +49,10 @@ def label(drive: SimulatedDrive, condition: str, denoiser: Denoiser) -> Boxes:
     return boxes[boxes.frame >= swept]
 
 
-def judge(boxes: Boxes, truth: Boxes) -> Iterator[tuple[float, bool]]:
+def judge(boxes: Boxes, truth: Boxes) -> list[tuple[float, bool]]:
     """The score of each box, and whether it is right. A box on an object that LiDAR would not hit is left out."""
-    free = np.ones(len(truth), bool)
-    for row in np.argsort(-boxes.score):
-        rivals = np.flatnonzero(free & (truth.frame == boxes.frame[row]) & (truth.category == boxes.category[row]))
-        apart = np.hypot(*(truth.centre_m[rivals] - boxes.centre_m[row])[:, :2].T)
-        if is_right := apart.min(initial=np.inf) < 1:
-            free[hit := rivals[apart.argmin()]] = False
-        if not is_right or truth.num_points[hit]:
-            yield boxes.score[row], is_right
+    hits = match(boxes, truth).tolist()
+    return [(score, hit >= 0) for score, hit in zip(boxes.score, hits, strict=True) if hit < 0 or truth.num_points[hit]]
 
 
 def measure(condition: str, number: int, denoiser: Denoiser) -> None:
@@ -79,7 +74,7 @@ def measure(condition: str, number: int, denoiser: Denoiser) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("conditions", nargs="*", metavar="CONDITION", help=f"of {', '.join(CONDITIONS)}; default: all")
     parser.add_argument("--drives", type=int, default=4, help="for each condition; default: %(default)s")
     args = parser.parse_args()

@@ -6,17 +6,16 @@ DATA holds nuscenes/ (scene-0103) and kitti/ (raw drive 0001). DIR keeps their 2
 afresh from its faulty log, as in a real run.
 """
 
-import argparse
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 from numpy.random import Generator
+from shared import observed, parser_for
 from splatlabel.models.checks import Check
 from splatlabel.models.checks.agreement import check_agreement
 from splatlabel.models.checks.faults import mistimed, turned
@@ -24,10 +23,6 @@ from splatlabel.models.drive import DriveLog, Image, Points, Sweep
 from splatlabel.models.propose import propose
 from splatlabel.models.scene import Detections
 from splatlabel.models.sim import simulate
-from splatlabel.pipelines.labeling.job import Job
-from splatlabel.pipelines.labeling.worker import Worker
-from splatlabel.pipelines.plan import Plan, Request
-from splatlabel.pipelines.settings import load_settings
 
 Found = Mapping[str, Detections]
 Case = tuple[str, DriveLog, Found]
@@ -124,15 +119,6 @@ def report(title: str, cases: Iterator[Case]) -> None:
         print(f"    {name}: {counts}\n        e.g. {checks[0].message}", flush=True)
 
 
-def real_drive(source: Path, cache_folder: Path) -> tuple[DriveLog, Found]:
-    with TemporaryDirectory() as out:
-        plan = Plan(Request(str(source), out, load_settings(), cache=str(cache_folder)))
-        (job,) = plan.steps()
-        assert isinstance(job, Job)
-        log, found, _ = Worker(plan.recipe).evidence(job)
-    return replace(log, sensors=Remembered(log)), found
-
-
 def simulated_cases(rng: Generator) -> Iterator[Case]:
     for seed in SEEDS:
         drive = simulate(seed, *SHAPES[seed % len(SHAPES)])
@@ -140,13 +126,14 @@ def simulated_cases(rng: Generator) -> Iterator[Case]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("--data", type=Path)
     parser.add_argument("--cache", type=Path, default=Path("benchmark-work/cache"))
     parser.add_argument("parts", nargs="*", default=["whole", "clips", "simulation"])
     args = parser.parse_args()
     for drive in ("nuscenes", "kitti") if args.data else ():
-        log, found = real_drive(args.data / drive, args.cache)
+        log, found = observed(args.data / drive, args.cache)
+        log = replace(log, sensors=Remembered(log))
         rng = np.random.default_rng(0)
         if "whole" in args.parts:
             report(f"{log.log_id}, whole", whole_cases(log, found, rng))

@@ -6,10 +6,6 @@ OUT holds a labelled nuScenes scene. The devkit reads its export, so that both s
 and must give the same arrays. They take turns, with warm files, and their CPU time counts; opening is not timed.
 """
 
-import argparse
-import json
-import subprocess
-import sys
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,6 +21,7 @@ from nuscenes.eval.tracking.evaluate import TrackingEval
 from nuscenes.utils.data_classes import LidarPointCloud
 from nuscenes.utils.geometry_utils import transform_matrix
 from pyquaternion import Quaternion
+from shared import judged, parser_for
 from splatlabel.pipelines.cli import main
 from splatlabel.storage.dataset import DriveDataset
 from splatlabel.storage.published import Published
@@ -40,10 +37,8 @@ def by_devkit(nusc, sample, size):
         return transform_matrix(row["translation"], Quaternion(row["rotation"]))
 
     lidar = nusc.get("sample_data", sample["data"]["LIDAR_TOP"])
-    ego, ego_from_world = (
-        nusc.get("ego_pose", lidar["ego_pose_token"]),
-        np.linalg.inv(pose("ego_pose", lidar["ego_pose_token"])),
-    )
+    ego = nusc.get("ego_pose", lidar["ego_pose_token"])
+    ego_from_world = np.linalg.inv(pose("ego_pose", lidar["ego_pose_token"]))
     cloud = LidarPointCloud.from_file(nusc.get_sample_data_path(lidar["token"]))
     cloud.transform(pose("calibrated_sensor", lidar["calibrated_sensor_token"]))
     boxes = nusc.get_boxes(lidar["token"])
@@ -102,8 +97,7 @@ def scores(out, folder, judge):
     truth = NuScenes(tables.name, source, verbose=False)
     config, results = config_factory("detection_cvpr_2019"), f"{folder}/detection.json"
     metrics = DetectionEval(truth, config, results, "mini_val", folder, verbose=False).evaluate()[0].serialize()
-    judged = json.loads(subprocess.check_output([sys.executable, judge, source, out]))
-    for name, own in judged.items():
+    for name, own in judged(judge, source, out).items():
         if isinstance(own, dict):
             errors = [round(value, 3) for value in metrics["label_tp_errors"][name].values()][:4]
             print(f"{name}: devkit AP {metrics['mean_dist_aps'][name]:.3f}, errors {errors}; judge {own}")
@@ -113,7 +107,7 @@ def scores(out, folder, judge):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("out")
     parser.add_argument("--judge", help="as accuracy.py takes it")
     args = parser.parse_args()

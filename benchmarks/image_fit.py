@@ -7,12 +7,12 @@ many in random empty cells. They get no LiDAR and no 2D boxes, so image features
 control is trained alike with the features zeroed. This is a fit to the clip, and says nothing of other clips.
 """
 
-import argparse
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
+from shared import parser_for
 from splatlabel.models.denoiser.autoencoders import SHAPE_TOKENS, voxelise
 from splatlabel.models.denoiser.checkpoint import load_network
 from splatlabel.models.denoiser.config import PRESETS
@@ -70,7 +70,7 @@ def from_pure_noise(weights: Path, examples: Examples) -> str:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("nuscenes")
     parser.add_argument("--work", type=Path, default=Path("benchmark-work"))
     parser.add_argument("--steps", type=int, default=400)

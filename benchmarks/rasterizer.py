@@ -6,20 +6,20 @@ The peer takes a Cloud and a Camera of splatlabel.models.render, and returns a d
 Both get only the Gaussians that reach the view, and a camera with its principal point in the middle.
 """
 
-import argparse
 import time
 from collections.abc import Callable
 from pkgutil import resolve_name
 
 import numpy as np
 import torch
+from shared import parser_for
 from splatlabel.models.reconstruct.assets import View
 from splatlabel.models.reconstruct.field import COLUMNS, cloud_of
 from splatlabel.models.reconstruct.metrics import psnr
 from splatlabel.models.render import Camera, Cloud, render
 from splatlabel.models.render.projection import DEPTH, project
-from splatlabel.pipelines.memory import keep_freed_memory
 from splatlabel.pipelines.rendering import Renderer
+from splatlabel.pipelines.runners.memory import keep_freed_memory
 
 WIDTH, HEIGHT, REPEATS = 400, 225, 3
 
@@ -37,7 +37,7 @@ def best_time(
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("out")
     parser.add_argument("--peer")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())

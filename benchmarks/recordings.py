@@ -5,7 +5,6 @@
 It writes about 1 GB of recordings, with random images and clouds of the sizes that vehicles record, and removes them.
 """
 
-import argparse
 import multiprocessing
 import sys
 import tempfile
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+from shared import parser_for
 from splatlabel.pipelines.stages.ingest import captures
 from splatlabel.storage.sources import open_source
 
@@ -65,7 +65,7 @@ def measure(path: Path) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--work", help="where to write; by default the temporary folder")
     work = parser.parse_args().work
     for kind, name in (("ros1", "a.bag"), ("ros2", "a"), ("mcap", "a.mcap")):

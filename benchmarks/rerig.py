@@ -5,7 +5,6 @@
 The views are drawn as `splatlabel rerig` draws them. The detector sees the same cameras and frames for every rig.
 """
 
-import argparse
 import io
 import time
 from pathlib import Path
@@ -15,6 +14,7 @@ import numpy as np
 import PIL.Image
 import torch
 from scipy.optimize import linear_sum_assignment
+from shared import parser_for
 from splatlabel.models.detector import Detector
 from splatlabel.models.geometry import overlaps_2d, project, transform
 from splatlabel.models.reconstruct.metrics import psnr
@@ -91,7 +91,7 @@ def homography(bench, count):
             scores[name].append((psnr(errors[counted].mean()), counted.mean(), psnr(errors.mean())))
     for name, values in scores.items():
         decibels, share, whole = np.mean(values, axis=0)
-        every = f"; {whole:.2f} dB on every pixel" * (name == "original")
+        every = f"; {whole:.2f} dB on every pixel" if name == "original" else ""
         print(f"{name}: {decibels:.2f} dB on {share:.0%} of the pixels of {len(values)} views{every}", flush=True)
 
 
@@ -127,7 +127,7 @@ def detection(bench, count, pictures):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("out")
     parser.add_argument("--views", type=int, default=40)
     parser.add_argument("--pictures", type=Path, help="labels are green, detections orange and unseen pixels red")

@@ -5,10 +5,10 @@ python benchmarks/review_queue.py OUT [--truth TABLES] [--tracks 20] [--draws 10
 OUT is not changed.
 """
 
-import argparse
 from dataclasses import replace
 
 import numpy as np
+from shared import parser_for
 from splatlabel.models.geometry import turn
 from splatlabel.models.review import edits
 from splatlabel.models.review.labels import Timeline
@@ -69,7 +69,7 @@ def measure(output, log_id, truth_address, tracks, draws):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("out")
     parser.add_argument("--truth")
     parser.add_argument("--tracks", type=int, default=20)

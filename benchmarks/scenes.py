@@ -8,10 +8,7 @@ scores them. With a judge, as accuracy.py takes it, the boxes are scored again w
 
 import argparse
 import json
-import os
 import shutil
-import subprocess
-import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +19,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 from scipy.special import expit
+from shared import judged, parser_for, splatlabel
 from splatlabel.models.geometry import transform
 from splatlabel.models.reconstruct.metrics import psnr
 from splatlabel.models.reconstruct.motion import is_still
@@ -62,15 +60,6 @@ def without_keyframes(source: Path, to: Path) -> None:
         (to / tables.name / f"{name}.json").write_text(json.dumps(list(kept.values())))
 
 
-def splatlabel(*arguments: object) -> float:
-    """Runs a command, and returns its peak memory in GB."""
-    process = subprocess.Popen([Path(sys.executable).with_name("splatlabel"), *map(str, arguments)])
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{arguments[0]} failed")
-    return usage.ru_maxrss / 1e6
-
-
 def compression(renderer: Renderer, source: Path) -> None:
     """The SPZ files as gsply reads them, against the PLYs."""
     painter = renderer.painter(renderer.scene.from_ns)
@@ -108,7 +97,7 @@ def refined_boxes(renderer: Renderer, out: Path, args: argparse.Namespace) -> No
         (to / name).mkdir(parents=True, exist_ok=True)
         pyarrow.parquet.write_table(pa.Table.from_pylist(rows), to / name / "log.parquet")
     for name, folder in (("as labelled", out), ("refined", to)):
-        figures = json.loads(subprocess.check_output([sys.executable, args.judge, args.work / "source", folder]))
+        figures = judged(args.judge, args.work / "source", folder)
         print(f"Boxes {name}:", *(f"{kind} {figures[kind]}" for kind in ("car", "pedestrian")))
 
 
@@ -127,7 +116,7 @@ def variant(name: str, args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("source", type=Path)
     parser.add_argument("variants", nargs="*", metavar="VARIANT", help=f"of {', '.join(VARIANTS)}; default: all")
     parser.add_argument("--work", type=Path, default=Path("benchmark-work"))

@@ -4,15 +4,15 @@ python benchmarks/simulated_scenes.py variants --work DIR   each variant's views
 python benchmarks/simulated_scenes.py length --work DIR     time and memory for a log, and one ten times as long
 """
 
-import argparse
 import json
 import shutil
 import time
 from pathlib import Path
 
 import numpy as np
-from scenes import VARIANTS, splatlabel
+from scenes import VARIANTS
 from scipy.spatial.transform import Rotation
+from shared import parser_for, splatlabel
 from splatlabel.models.geometry import pose_from
 from splatlabel.models.reconstruct.metrics import psnr
 from splatlabel.models.sim import SimulatedDrive, simulate
@@ -62,15 +62,12 @@ def variants(work: Path) -> None:
 
 def length(work: Path) -> None:
     for frames in (40, 400):
-        fitted(
-            labelled(simulate(SEEDS[0], frames, image_width=128, cameras=6), work / f"{frames}-frames"),
-            "fit",
-            {"passes": 1},
-        )
+        drive = simulate(SEEDS[0], frames, image_width=128, cameras=6)
+        fitted(labelled(drive, work / f"{frames}-frames"), "fit", {"passes": 1})
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("part", choices=("variants", "length"))
     parser.add_argument("--work", type=Path, default=Path("benchmark-work"))
     args = parser.parse_args()

@@ -6,8 +6,8 @@ The ground is compared under a source's own boxes if it has any, and else on a g
 their depths are compared instead, in the frames that `train gaussians` holds out.
 """
 
-import argparse
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -16,24 +16,17 @@ import numpy as np
 import torch
 from numpy import ndarray
 from scipy.spatial import KDTree
+from shared import observed, parser_for
 from splatlabel.models import video
-from splatlabel.models.detector import Detector
 from splatlabel.models.drive import DriveLog, Frame, Image
 from splatlabel.models.feedforward.network import Head, Picture
 from splatlabel.models.geometry import project, transform
 from splatlabel.models.points import containment
 from splatlabel.models.propose.scans import Scan, frame_points, scan_log
 from splatlabel.models.scene import Boxes, Detections
-from splatlabel.pipelines.labeling.recipe import resolve_models
-from splatlabel.pipelines.settings import Settings
-from splatlabel.pipelines.stages.ingest import check_captures, take_inventory
-from splatlabel.pipelines.stages.observe import observe
 from splatlabel.storage.depth_models import load_gaussian_network
-from splatlabel.storage.detection_cache import DetectionCache
 from splatlabel.storage.errors import BadInput
-from splatlabel.storage.hub import model_folder
 from splatlabel.storage.sources import open_source
-from splatlabel.storage.store import open_store
 
 RANGES_M = (0, 15, 30, 45, 60)
 GRID_M = np.array([[x, y, 0.0] for x in range(8, 45, 6) for y in range(-6, 11, 4)])
@@ -70,7 +63,7 @@ def ground(swept: list[Scan], seen: list[Scan], truth: Boxes | None) -> None:
         if (own := (near < np.hypot(x, y)) & (np.hypot(x, y) <= far)).any():
             text = f"Ground at {near} to {far} m: {spread(error[own], 100)} cm, {spread((error / std)[own])} deviations"
             boxed = f"; from the boxes {spread(ours[own], 100)} cm, and the LiDAR's {spread(lidar[own], 100)} cm"
-            print(text + boxed * (truth is not None))
+            print(text if truth is None else text + boxed)
 
 
 def landmarks(log: DriveLog, seen: list[Scan], truth: Boxes | None) -> None:
@@ -79,10 +72,8 @@ def landmarks(log: DriveLog, seen: list[Scan], truth: Boxes | None) -> None:
         for number, view in enumerate(scan.views):
             own = scan.landmarks[scan.landmarks.image == number]
             own = own[own.place_m[:, 2] - scan.ground.at(own.place_m) > 0.3]
-            places, (pixels, returns) = (
-                transform(view.camera_from_scene, own.place_m),
-                returns_in(log, frame, view.image),
-            )
+            places = transform(view.camera_from_scene, own.place_m)
+            (pixels, returns) = returns_in(log, frame, view.image)
             apart, near = KDTree(pixels).query(project(view.image.intrinsics, places)[0], 4)
             errors = np.linalg.norm(places, axis=1)[:, None] - np.linalg.norm(returns, axis=1)[near]
             best = np.abs(np.where(apart < 2 * BESIDE_PX, errors, np.inf)).argmin(1)
@@ -114,7 +105,7 @@ def network_depths(log: DriveLog, weights: Path) -> None:
             colour = torch.from_numpy(log.sensors.pixels(image)).permute(2, 0, 1) / 255
             pixels, returns = returns_in(log, frame, image)
             picture = network(Picture(colour, image.intrinsics, image.ego_from_sensor)).picture
-            u, v = (pixels * picture.colour.shape[:0:-1] / [image.width, image.height]).astype(int).T
+            u, v = (pixels * picture.size / [image.width, image.height]).astype(int).T
             features = network.backbone(picture.colour)
             pairs.append([returns[:, 2], *(head(picture, features).depth_m.numpy()[v, u] for head in heads)])
     true, *found = np.hstack(pairs)
@@ -123,7 +114,7 @@ def network_depths(log: DriveLog, weights: Path) -> None:
         print(f"{name}: mean relative error {np.mean(np.abs(depth / true - 1)):.3f}, RMSE {rmse:.1f} m")
 
 
-def survey_figures(log: DriveLog, truth: Boxes | None, detections: dict[str, Detections]) -> None:
+def survey_figures(log: DriveLog, truth: Boxes | None, detections: Mapping[str, Detections]) -> None:
     unswept = replace(log, frames=tuple(replace(frame, sweeps=()) for frame in log.frames))
     video.survey(replace(unswept, frames=unswept.frames[:2]), detections)  # compiles
     started = time.process_time()
@@ -134,16 +125,8 @@ def survey_figures(log: DriveLog, truth: Boxes | None, detections: dict[str, Det
     landmarks(log, seen, truth)
 
 
-def detections_of(log: DriveLog, cache: str) -> dict[str, Detections]:
-    (default,) = resolve_models(Settings(), has_detections=False).detectors
-    detector = Detector(str(model_folder(default.model.name)), torch.device("cpu"))
-    images, files = [image for frame in log.frames for image in frame.images], list(check_captures(log, None))
-    stored = DetectionCache(open_store(cache), default.key)
-    return dict(observe(log, images, take_inventory(files).sha256, stored, detector, 1))
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("source")
     parser.add_argument("--cache", default="benchmark-work/cache", help="for 2D detections")
     parser.add_argument("--weights", type=Path)
@@ -157,4 +140,4 @@ if __name__ == "__main__":
             annotations = source.truth(drive)
         except BadInput:
             annotations = None
-        survey_figures(drive, annotations, detections_of(drive, args.cache))
+        survey_figures(drive, annotations, observed(args.source, args.cache)[1])

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 from playwright.sync_api import sync_playwright
+from shared import SPLATLABEL
 
 FLAGS = ["--enable-unsafe-swiftshader", "--disable-background-networking", "--disable-component-update"]
 
@@ -23,13 +24,12 @@ def cpu_s(process):
 
 
 def main():
-    code = "import sys; from splatlabel.pipelines.cli import main; sys.exit(main())"
     with sync_playwright() as playwright:
         flags = [*FLAGS, "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
         page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags).new_page()
         page.set_default_timeout(300_000)
         started = time.perf_counter()
-        command = [sys.executable, "-c", code, "view", *sys.argv[1:], "--port", "0"]
+        command = [SPLATLABEL, "view", *sys.argv[1:], "--port", "0"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
 
             def note(what):

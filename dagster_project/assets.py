@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 
-from dagster import AssetExecutionContext, AssetKey, AssetSpec, BackfillPolicy, MaterializeResult, multi_asset
+from dagster import AssetExecutionContext, AssetKey, MaterializeResult, multi_asset
 
 from ..models.checks import NAMES, Check
 from ..pipelines.labeling.recipe import LastStage
@@ -16,8 +16,8 @@ from ..storage.errors import BadInput
 from ..storage.ledger import Ledger, Report
 from ..storage.output import Output
 from .checks import SPECS, report_checks
-from .partitions import LOGS_PER_RUN, logs
-from .reporting import NIGHTLY_TAG, POOL, Metadata, label_metadata, report_outcomes
+from .partitions import ON_RAY, asset_of_logs
+from .reporting import NIGHTLY_TAG, Metadata, label_metadata, report_outcomes
 from .resources import Labeler, plain_failures
 
 # Each asset with the stage that makes it, the asset that it is made from, and its description.
@@ -40,15 +40,9 @@ def _metadata(output: Output, report: Report, outcome: Outcome, asset: str) -> M
 
 
 @multi_asset(
-    specs=[
-        AssetSpec(name, deps=deps, description=description, partitions_def=logs, skippable=True, kinds={"ray"})
-        for name, (_, deps, description) in ASSETS.items()
-    ],
+    specs=[asset_of_logs(name, deps, description) for name, (_, deps, description) in ASSETS.items()],
     check_specs=SPECS,
-    group_name="splatlabel",
-    can_subset=True,
-    backfill_policy=BackfillPolicy.multi_run(LOGS_PER_RUN),
-    pool=POOL,
+    **ON_RAY,
 )
 def labeling(context: AssetExecutionContext, labeler: Labeler) -> Iterator[MaterializeResult[None]]:
     """A run that an operator launched is a backfill: it also redoes the logs that other models labelled."""

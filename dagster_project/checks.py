@@ -9,7 +9,6 @@ from dagster import (
     AssetCheckSpec,
     AssetExecutionContext,
     AssetKey,
-    AssetRecordsFilter,
     PreviewWarning,
 )
 from dagster._core.definitions.asset_checks.asset_check_evaluation import (
@@ -18,7 +17,7 @@ from dagster._core.definitions.asset_checks.asset_check_evaluation import (
 
 from ..models.checks import NAMES, Check
 from ..pipelines.status import verdict
-from .partitions import logs
+from .partitions import logs, materializations
 
 CHECKED = AssetKey("labels")
 NOTE = "A log that fails with the severity ERROR is held back before it is published; the others go on."
@@ -32,7 +31,7 @@ with warnings.catch_warnings(action="ignore", category=PreviewWarning):  # check
 
 def report_checks(context: AssetExecutionContext, log_id: str, checks: list[Check]) -> None:
     """The UI counts only the evaluations that name the partition's last materialization."""
-    found = context.instance.fetch_materializations(AssetRecordsFilter(CHECKED, asset_partitions=[log_id]), 1).records
+    found = materializations(context.instance, CHECKED, log_id)
     target = next((Target(storage_id=r.storage_id, run_id=r.run_id, timestamp=r.timestamp) for r in found), None)
     selected = {key.name for key in context.selected_asset_check_keys}
     for check in (check for check in checks if check.name in selected):

@@ -6,6 +6,7 @@ from datetime import date
 from dagster import Config, Failure, Nothing, OpExecutionContext, Out, Output, define_asset_job, job, op
 from pydantic import Field
 
+from ..pipelines.labeling.discovery import MAX_NEW_AT_ONCE
 from ..pipelines.plan import Plan, Selection
 from ..pipelines.runners.task import Outcome
 from ..pipelines.summaries import estimate, outcome_lines
@@ -50,8 +51,9 @@ def choose_logs(context: OpExecutionContext, config: Backfill, labeler: Labeler)
             return
         due = plan.due()
     known = set(context.instance.get_dynamic_partitions(str(logs.name)))
-    for start in range(0, len(new := [log_id for log_id in due if log_id not in known]), 5000):  # SQLite's limit
-        context.instance.add_dynamic_partitions(str(logs.name), new[start : start + 5000])
+    new = [log_id for log_id in due if log_id not in known]
+    for start in range(0, len(new), MAX_NEW_AT_ONCE):
+        context.instance.add_dynamic_partitions(str(logs.name), new[start : start + MAX_NEW_AT_ONCE])
     context.log.info(f"{len(due)} of {len(plan.log_ids)} logs will be labelled by the model {plan.recipe.models.ids}")
     yield Output(None, metadata={"selected": len(plan.log_ids), "due": len(due), DUE: due})
 

@@ -9,7 +9,6 @@ from dagster import (
     AssetKey,
     AssetMaterialization,
     AssetObservation,
-    AssetRecordsFilter,
     AssetSpec,
     DagsterInstance,
     DefaultSensorStatus,
@@ -22,7 +21,7 @@ from ..pipelines.status import describe
 from ..storage.ledger import Ledger, Report, Standing
 from ..storage.output import Output
 from .checks import CHECKED
-from .partitions import logs
+from .partitions import logs, materializations
 from .reporting import Metadata, label_metadata, table
 from .resources import Labeler, plain_failures
 
@@ -52,7 +51,7 @@ def _summary(standings: Mapping[str, Standing]) -> Metadata:
 
 def _news(instance: DagsterInstance, output: Output, report: Report) -> AssetMaterialization | AssetObservation | None:
     """Unless the UI shows this version already."""
-    found = instance.fetch_materializations(AssetRecordsFilter(CHECKED, asset_partitions=[report.log_id]), 1).records
+    found = materializations(instance, CHECKED, report.log_id)
     shown = next((each.metadata.get("version_id") for record in found if (each := record.asset_materialization)), None)
     standing = report.standing
     if standing.state == "published" and (not shown or shown.value != standing.current):

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from dagster import AssetExecutionContext, AssetSpec, BackfillPolicy, MaterializeResult, multi_asset
+from dagster import AssetExecutionContext, MaterializeResult, multi_asset
 
 from ..pipelines.reconstruction import reconstruct
 from ..pipelines.runners.task import Outcome
-from .partitions import LOGS_PER_RUN, logs
-from .reporting import POOL, Metadata, report_outcomes
+from .partitions import ON_RAY, asset_of_logs
+from .reporting import Metadata, report_outcomes
 from .resources import Labeler, plain_failures
 
 NAME = "fitted_splats"
@@ -19,15 +19,7 @@ def _metadata(outcome: Outcome) -> dict[str, Metadata]:
     return {NAME: {"version_id": outcome.version_id, "seconds": seconds} if outcome.version_id else {}}
 
 
-@multi_asset(
-    specs=[
-        AssetSpec(NAME, deps=["splats"], description=DESCRIPTION, partitions_def=logs, skippable=True, kinds={"ray"})
-    ],
-    group_name="splatlabel",
-    can_subset=True,
-    backfill_policy=BackfillPolicy.multi_run(LOGS_PER_RUN),
-    pool=POOL,
-)
+@multi_asset(specs=[asset_of_logs(NAME, ["splats"], DESCRIPTION)], **ON_RAY)
 def reconstruction(context: AssetExecutionContext, labeler: Labeler) -> Iterator[MaterializeResult[None]]:
     with plain_failures():
         request = labeler.request()

@@ -23,7 +23,6 @@ from ..pipelines.runners.task import Event, Outcome
 from ..pipelines.summaries import outcome_lines, problem
 from ..storage.output import Output
 
-POOL = "ray"  # of the steps that take Ray's actors
 PLAN_TAG, NIGHTLY_TAG = "splatlabel/plan", "splatlabel/nightly"
 PROGRESS_EVERY_S = 60
 Metadata = dict[str, Any]
@@ -60,11 +59,10 @@ def _with_progress_logged(context: AssetExecutionContext, events: Iterable[Event
     for event in events:
         if isinstance(event, Outcome):
             yield event
-        elif time.monotonic() - reported < PROGRESS_EVERY_S:
-            continue
-        else:
+            reported = time.monotonic()
+        elif time.monotonic() - reported >= PROGRESS_EVERY_S:
             context.log.info("%s", event)
-        reported = time.monotonic()
+            reported = time.monotonic()
 
 
 def report_outcomes(

@@ -2,16 +2,16 @@
 
 from collections.abc import Generator, Iterator
 
-from dagster import AssetExecutionContext, AssetSpec, BackfillPolicy, Config, MaterializeResult, multi_asset
+from dagster import AssetExecutionContext, Config, MaterializeResult, multi_asset
 from pydantic import Field
 
 from ..models.rig import PRESETS, RigChange
 from ..pipelines.runners.task import Event, Outcome
 from ..storage.errors import BadInput
 from ..storage.published import Published
-from .partitions import LOGS_PER_RUN, logs
+from .partitions import ON_RAY, asset_of_logs
 from .reconstruction import NAME as FITTED
-from .reporting import POOL, Metadata, report_outcomes
+from .reporting import Metadata, report_outcomes
 from .resources import Labeler, plain_failures
 
 NAME = "rerigged"
@@ -55,13 +55,7 @@ def _events(config: RigConfig, labeler: Labeler, log_ids: list[str]) -> Generato
         yield from rerig(Rerig(published, config.to, rig), versions, False, (), request.settings.compute)
 
 
-@multi_asset(
-    specs=[AssetSpec(NAME, deps=[FITTED], description=DESCRIPTION, partitions_def=logs, skippable=True, kinds={"ray"})],
-    group_name="splatlabel",
-    can_subset=True,
-    backfill_policy=BackfillPolicy.multi_run(LOGS_PER_RUN),
-    pool=POOL,
-)
+@multi_asset(specs=[asset_of_logs(NAME, [FITTED], DESCRIPTION)], **ON_RAY)
 def rerigging(context: AssetExecutionContext, config: RigConfig, labeler: Labeler) -> Iterator[MaterializeResult[None]]:
     def metadata(outcome: Outcome) -> dict[str, Metadata]:
         return {NAME: {"to": config.to, "version_id": outcome.version_id, **outcome.amounts} if outcome.amounts else {}}

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from dagster import (
-    AssetKey,
     AssetRecordsFilter,
     DagsterEventType,
     DagsterInstance,
@@ -25,7 +24,7 @@ from ..pipelines.webhook import notify
 from ..storage.output import Output
 from .checks import CHECKED
 from .jobs import DUE, label_logs, plan_logs
-from .partitions import logs, range_tags
+from .partitions import logs, materializations, range_tags
 from .reporting import NIGHTLY_TAG, PLAN_TAG
 from .resources import Labeler, plain_failures
 
@@ -36,15 +35,14 @@ MAX_EVENTS = 1000  # of one log
 def _purge(instance: DagsterInstance, log_id: str) -> None:
     """Dagster deletes only whole runs. What they say of other logs, if it is the latest, is reported again."""
 
-    def records(asset: AssetKey, partition: str, limit: int) -> Any:
-        return instance.fetch_materializations(AssetRecordsFilter(asset, asset_partitions=[partition]), limit).records
-
     observed = instance.fetch_observations(AssetRecordsFilter(CHECKED, asset_partitions=[log_id]), MAX_EVENTS).records
-    for run_id in {record.run_id for record in (*records(CHECKED, log_id, MAX_EVENTS), *observed)}:
+    for run_id in {record.run_id for record in (*materializations(instance, CHECKED, log_id, MAX_EVENTS), *observed)}:
         entries = instance.all_logs(run_id, DagsterEventType.ASSET_MATERIALIZATION)
         made = [each for entry in entries if (each := entry.asset_materialization) and each.partition]
         made = list({(each.asset_key, each.partition): each for each in made if each.partition != log_id}.values())
-        made = [each for each in made if records(each.asset_key, str(each.partition), 1)[0].run_id == run_id]
+        made = [
+            each for each in made if materializations(instance, each.asset_key, str(each.partition))[0].run_id == run_id
+        ]
         instance.delete_run(run_id)
         for materialization in made:
             instance.report_runless_asset_event(materialization)
@@ -60,7 +58,9 @@ def register_logs(context: SensorEvaluationContext, labeler: Labeler) -> SensorR
         new, arriving = new_logs(request.source, request.out, request.settings, known)
     for log_id in forgotten:
         _purge(context.instance, log_id)
-    changes = [logs.build_add_request(new)] * bool(new) + [logs.build_delete_request(forgotten)] * bool(forgotten)
+    changes: list[Any] = [logs.build_add_request(new)] if new else []
+    if forgotten:
+        changes.append(logs.build_delete_request(forgotten))
     return SensorResult(None, f"{len(new)} new logs; {arriving} more are still being uploaded", None, changes)
 
 

@@ -24,7 +24,12 @@ class Naming:
 
     def standard(self, published: str, track_uuid: str = "") -> str:
         """A merged name gives the track's own class, or else its first class in the order of `CLASSES`."""
-        candidates = self.tracks.get(track_uuid), *[published] * (published in CLASSES), *CLASSES, *sorted(self.names)
+        candidates = (
+            self.tracks.get(track_uuid),
+            published if published in CLASSES else None,
+            *CLASSES,
+            *sorted(self.names),
+        )
         return next((name for name in candidates if name and self.published(name) == published), published)
 
     def remembering(self, tracks: Iterable[tuple[str, str]]) -> Self:

@@ -17,14 +17,12 @@ from ..models.scene import Boxes
 from ..storage.dataset import DriveDataset, LabelledLog
 from ..storage.errors import BadInput, reading
 from ..storage.sources import Pending
-from ..storage.sources.nuscenes_boxes import rows_from_boxes
+from ..storage.sources.nuscenes_boxes import rows_from_boxes, submission_meta
 from ..storage.store import split_address
 from .scratch import scratch_folder
 from .stages.ingest import check_captures, check_geometry, spool_for, take_inventory, without_lost
 
 Rows = list[dict[str, Any]]
-
-META = {"use_camera": True, "use_lidar": False, "use_radar": False, "use_map": False, "use_external": True}
 
 
 def open_detector(path: Path) -> Network:
@@ -75,4 +73,4 @@ def detect_log(network: Network, pending: Pending, max_lost_share: float, floor:
 
 def write_results(results: Mapping[str, Rows], address: str) -> None:
     store, key = split_address(address)
-    store.write(key, json.dumps({"meta": META, "results": results}).encode())
+    store.write(key, json.dumps({"meta": submission_meta(camera=True, lidar=False), "results": results}).encode())

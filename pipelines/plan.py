@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date
-from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from ..storage.sources import open_source
 from ..storage.store import open_store, stamps_of
 from ..storage.user_files.coco import CocoFile
 from ..storage.user_files.proposals import ProposalFile
-from .labeling.discovery import published_id, why_wait
+from .labeling.discovery import named_logs, published_id, why_wait
 from .labeling.estimate import Rates
 from .labeling.job import Inputs, Job, Unread, kept_outcome
 from .labeling.recipe import LastStage, Mode, Need, Recipe, making_of, resolve_calibration, resolve_models
@@ -102,20 +101,12 @@ class Plan:
 
     def _named(self) -> tuple[list[str], list[str]]:
         """Those that the source has, under its own ids, and those that it has not."""
-        known, settings, prefix = self.source.log_ids(), self.request.settings, self.request.selection.prefix
-        if not known:
-            raise BadInput(f"{self.source.address}: holds no logs")
-        names = {log_id: log_id for log_id in known} | {published_id(settings, log_id): log_id for log_id in known}
-        for log_id in self.request.log_ids:
-            if log_id not in names and not self.request.selection.may_be_gone:
-                nearest = get_close_matches(log_id, known, 1, 0)[0]
-                raise BadInput(f"{self.source.address}: has no log {log_id}; the nearest is {nearest}")
-        gone = [log_id for log_id in self.request.log_ids if log_id not in names]
-        named = dict.fromkeys(names[log_id] for log_id in self.request.log_ids if log_id in names)
-        chosen = list(named) if self.request.log_ids else known
+        settings, prefix = self.request.settings, self.request.selection.prefix
+        chosen, gone = named_logs(self.source, settings, self.request.log_ids, self.request.selection.may_be_gone)
         chosen = [each for each in chosen if each.startswith(prefix) or published_id(settings, each).startswith(prefix)]
         if prefix and not chosen:
-            raise BadInput(f"{self.source.address}: no log's id starts with {prefix}; the first is {known[0]}")
+            first = self.source.log_ids()[0]
+            raise BadInput(f"{self.source.address}: no log's id starts with {prefix}; the first is {first}")
         return chosen, gone
 
     def _worth_a_look(self, log_ids: list[str]) -> list[str]:
@@ -183,10 +174,8 @@ class Plan:
     def _need(self, name: str) -> Need | None:
         """None if the log's files may have changed."""
         standing = self._standing(name)
-        if not standing.making or (standing.stamp_key, standing.supplied_key) != (
-            self.stamp_key(name),
-            self.supplied_key,
-        ):
+        is_same = standing.stamp_key == self.stamp_key(name) and standing.supplied_key == self.supplied_key
+        if not standing.making or not is_same:
             return None
         return self.recipe.need(standing.making, standing.rolled_back, standing.retracted)
 
@@ -230,11 +219,9 @@ class Plan:
         return Job(self.recipe, name, self.recipe.out, content, self.stamp_key(name), self.supplied_key, earlier)
 
     def _estimate(self, job: Job) -> Outcome:
-        need, standing, size = (
-            self._need(job.log_id),
-            self._standing(job.log_id),
-            self._entries[job.log_id][1].size_bytes,
-        )
+        need = self._need(job.log_id)
+        standing = self._standing(job.log_id)
+        size = self._entries[job.log_id][1].size_bytes
         frames, images, keyframes = round(size * self._rates.frames), round(size * self._rates.images), ""
         if isinstance(job.content, Inputs):
             log = job.content.log

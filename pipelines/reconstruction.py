@@ -4,10 +4,8 @@ from collections.abc import Generator, Iterator, Sequence
 
 from ..models.checks.drift import lidar_share_of
 from ..storage.depth_models import pin_depth_model
-from ..storage.digest import digest
 from ..storage.errors import BadInput
-from ..storage.output import Output
-from ..storage.sources import Source, reopen_source
+from ..storage.published import Published
 from .run import execute
 from .runners.task import Event, Outcome, Task, failure
 from .settings import Settings
@@ -18,11 +16,11 @@ def reconstruct(
     out: str, log_ids: Sequence[str], settings: Settings, run_id: str, moved_to: str | None = None
 ) -> Generator[Event, None, None]:
     """A log that was fitted with these settings before costs nothing."""
-    output, wanted = Output(out), settings.reconstruct
+    published, wanted = Published(out, moved_to), settings.reconstruct
     if not load_restorer(wanted.restorer) and wanted.ntdnet != "off":
         raise BadInput("reconstruct.ntdnet: learns from restored views, so set reconstruct.restorer too")
     depth_model = pin_depth_model(wanted.depth_model) if wanted.depth_model else None
-    sources: dict[str, Source] = {}
+    output = published.output
 
     def step(log_id: str) -> Task | Outcome:
         (version,) = output.current([log_id])
@@ -30,10 +28,7 @@ def reconstruct(
         model = depth_model if lidar_share_of(version.profile) < 1 else None
         if version.fit == fit_record(wanted, model):
             return Outcome(log_id, "unchanged", "", version.version_id)
-        key = digest(version.origin.address, version.settings)
-        if key not in sources:
-            sources[key] = reopen_source(version.origin, version.settings, moved_to)
-        pending = sources[key].pending(version.origin.log_id)
+        pending = published.source(version).pending(version.origin.log_id)
         return Reconstruction(log_id, output.store.address, version, pending, wanted, run_id, model)
 
     def steps() -> Iterator[Task | Outcome]:

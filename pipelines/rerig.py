@@ -14,8 +14,8 @@ from ..storage.published import Published
 from ..storage.records import Version
 from ..storage.user_files.rig import read_rig
 from .export import finish, prepare, unchanged, write_log
-from .memory import keep_freed_memory
 from .run import execute
+from .runners.memory import keep_freed_memory
 from .runners.task import Event, Outcome, Progress, Task, failure
 from .settings import ComputeSettings
 

@@ -61,7 +61,8 @@ class Review:
             if len(each.tracks) == 1:
                 what = f"{self.name_of(boxes.category[0])} {boxes.track_uuid[0][:8]}"
             note = "" if each.undoes or each.number in standing else " (undone)"
-            note += " (matches no track of the model)" * (each.number in self.state.unmatched)
+            if each.number in self.state.unmatched:
+                note += " (matches no track of the model)"
             lines[each.number] = f"{each.number}. {each.action} {what}{note}, {each.author}, {each.time[:16]}"
         return lines
 

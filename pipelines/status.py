@@ -3,12 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
-from difflib import get_close_matches
 from typing import Any
 
 from ..models.checks import Check
 from ..models.checks.drift import lidar_share_of
-from ..storage.errors import BadInput
+from ..storage.errors import BadInput, no_such_log
 from ..storage.ledger import Ledger, Report
 from ..storage.output import MARK, PREVIEW, Output, version_folder
 from ..storage.records import FORMAT_VERSION
@@ -23,9 +22,8 @@ def open_output(address: str) -> Output:
 
 def chosen_logs(output: Output, wanted: Sequence[str], known: Sequence[str]) -> list[str]:
     """All if none is named."""
-    for log_id in set(wanted) - set(known):
-        nearest = "".join(f"; the nearest is {name}" for name in get_close_matches(log_id, known, 1, 0))
-        raise BadInput(f"{output.store.address}: has no log {log_id}{nearest}")
+    if unknown := set(wanted) - set(known):
+        raise no_such_log(output.store.address, min(unknown), known)
     return list(dict.fromkeys(wanted or known))
 
 

@@ -28,6 +28,15 @@ def sensors_text(lidar_share: float) -> str:
     return f"LiDAR in {min(max(lidar_share, 0.01), 0.99):.0%} of the frames" if lidar_share else "from cameras alone"
 
 
+def tally(outcomes: Sequence[Outcome]) -> str:
+    """How many have each status."""
+    return ", ".join(f"{count} {status}" for status, count in Counter(each.status for each in outcomes).items())
+
+
+def _first(texts: Sequence[str], most: int) -> list[str]:
+    return [*texts[:most], "..."] if len(texts) > most else list(texts)
+
+
 def _cost(outcomes: Sequence[Outcome]) -> str:
     read, written, images = (sum(o.amounts[n] for o in outcomes) for n in ("read_bytes", "written_bytes", "images"))
     seconds = duration_text(sum(sum(outcome.seconds.values()) for outcome in outcomes))
@@ -37,17 +46,16 @@ def _cost(outcomes: Sequence[Outcome]) -> str:
 
 def estimate(outcomes: Sequence[Outcome]) -> str:
     planned = [outcome for outcome in outcomes if outcome.status == "planned"]
-    return f"{len(planned)} of {len(outcomes)} logs need work" + f": {_cost(planned)}" * bool(planned)
+    return f"{len(planned)} of {len(outcomes)} logs need work" + (f": {_cost(planned)}" if planned else "")
 
 
 def problem(outcomes: Sequence[Outcome]) -> str:
     """What went wrong in a run, in one line."""
     bad = [outcome for outcome in outcomes if outcome.is_bad]
-    counts = ", ".join(f"{count} {status}" for status, count in Counter(outcome.status for outcome in bad).items())
     worst = max(bad, key=lambda outcome: outcome.status == "stopped")
-    causes = [f"{each.log_id}: {each.detail}" for each in bad[:CAUSES_SHOWN]] + ["..."] * (len(bad) > CAUSES_SHOWN)
+    causes = _first([f"{each.log_id}: {each.detail}" for each in bad], CAUSES_SHOWN)
     cause = worst.detail if worst.status == "stopped" else "; ".join(causes)
-    return f"of {len(outcomes)} logs, {counts}; {cause}"
+    return f"of {len(outcomes)} logs, {tally(bad)}; {cause}"
 
 
 def outcome_lines(outcome: Outcome) -> list[str]:
@@ -61,7 +69,7 @@ def outcome_lines(outcome: Outcome) -> list[str]:
         facts.append(_cost([outcome]))
     if outcome.status == "published":
         stages = ", ".join(f"{stage} {seconds:.0f}" for stage, seconds in outcome.seconds.items() if seconds >= 0.5)
-        facts.append(f"{sum(outcome.seconds.values()):.0f} s" + f" ({stages})" * bool(stages))
+        facts.append(f"{sum(outcome.seconds.values()):.0f} s" + (f" ({stages})" if stages else ""))
     lines = [f"{outcome.log_id}: {outcome.status}: {'; '.join(facts)}"]
     lines += [
         f"  warning: {c.name}: {c.message}" for c in outcome.checks if not c.passed and c.message not in outcome.detail
@@ -75,9 +83,7 @@ def outcome_lines(outcome: Outcome) -> list[str]:
 def summary(outcomes: Sequence[Outcome], out: str) -> str:
     statuses = Counter(outcome.status for outcome in outcomes)
     accepted: Counter[str] = sum((Counter(each.counts.accepted) for each in outcomes if each.counts), Counter())
-    lines = [
-        "Logs: " + ", ".join(f"{count} {status}" for status, count in statuses.items()) if outcomes else "No log fits"
-    ]
+    lines = [f"Logs: {tally(outcomes)}" if outcomes else "No log fits"]
     if accepted:
         lines.append("Accepted boxes: " + ", ".join(f"{count} {name}" for name, count in accepted.most_common()))
     groups = {
@@ -87,7 +93,7 @@ def summary(outcomes: Sequence[Outcome], out: str) -> str:
     }
     for heading, named in groups.items():
         if named:
-            lines.append(f"{heading}: {', '.join(named[:LOGS_NAMED])}" + ", ..." * (len(named) > LOGS_NAMED))
+            lines.append(f"{heading}: {', '.join(_first(named, LOGS_NAMED))}")
     if statuses["stopped"]:
         lines.append(f"Not labelled: {outcomes[-1].detail}")
     if outdated := sum(outcome.outdated for outcome in outcomes):

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from difflib import get_close_matches
 
 SECRET_VARIABLES = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN", "RAY_AUTH_TOKEN", "SPLATLABEL_WEBHOOK")
 MIN_SECRET_LENGTH = 8  # a shorter one is likely to be an ordinary word of the message too
@@ -15,6 +16,11 @@ class BadInput(Exception):
 
 class Conflict(Exception):
     """Another writer changed an object between our read and our conditional put."""
+
+
+def no_such_log(address: str, log_id: str, known: Iterable[str]) -> BadInput:
+    nearest = "".join(f"; the nearest is {name}" for name in get_close_matches(log_id, known, 1, 0))
+    return BadInput(f"{address}: has no log {log_id}{nearest}")
 
 
 def redacted(message: object) -> str:

@@ -48,7 +48,8 @@ def model_folder(
         if not download and not _is_whole(folder, needs):
             raise FileNotFoundError(name)
     if not _is_whole(folder, needs):
-        raise BadInput(f"{name}: a model needs config.json, preprocessor_config.json and safetensors weights")
+        lacking = next(pattern for pattern in needs if not any(folder.glob(pattern)))
+        raise BadInput(f"{name}: has no {lacking}; a model needs {', '.join(needs)}")
     return folder
 
 

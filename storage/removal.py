@@ -1,6 +1,5 @@
 """The two ways in which files leave an output: old versions are collected, and a log is forgotten."""
 
-import json
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -12,6 +11,7 @@ from urllib.parse import unquote
 
 from .detection_cache import DetectionCache, Use
 from .errors import BadInput
+from .evaluations import evaluations_of
 from .ledger import INDEX, report_key
 from .output import TABLES, Output, file_name, manifest_key, mirror_keys, tombstone_key, work_folder
 from .records import Document, Manifest, Version, now
@@ -95,7 +95,8 @@ def collect(output: Output, keep_days: float, dry_run: bool) -> Iterator[tuple[s
             continue
         garbage = _garbage(output, log_id, files, pinned[log_id], keep_days * DAY_S)
         if garbage.files and (dry_run or _strike_off(output, log_id, garbage.versions)):
-            store.delete([] if dry_run else garbage.files)
+            if not dry_run:
+                store.delete(garbage.files)
             yield log_id, garbage
     if not dry_run:
         loose = (item for top in (*TABLES, "manifests", "status") for item in store.walk(top).items())
@@ -127,7 +128,7 @@ def own_files(output: Output, log_id: str) -> dict[str, Stamp]:
     return files
 
 
-def cached_images(output: Output, log_id: str, caches: Iterable[str] = ()) -> dict[str, set[str]]:
+def cached_images(output: Output, log_id: str, caches: Iterable[str]) -> dict[str, set[str]]:
     """By cache, the content keys under which it may hold this log's 2D boxes."""
     store, contents, addresses = output.store, set(), {output.store.url("cache"), *caches}
     for key in store.walk(f"versions/{file_name(log_id)}"):
@@ -141,21 +142,12 @@ def cached_images(output: Output, log_id: str, caches: Iterable[str] = ()) -> di
     return dict.fromkeys(addresses, contents)
 
 
-def _evaluations(output: Output, log_id: str) -> list[str]:
-    """An evaluation holds the boxes of the logs that it scored."""
-    files = list(output.store.walk("evaluation"))
-    if "evaluation/metrics.json" in files:
-        with suppress(ValueError, KeyError):
-            return files if log_id in json.loads(output.store.read("evaluation/metrics.json"))["versions"] else []
-    return files
-
-
 def erase(output: Output, log_id: str, caches: Iterable[str] = ()) -> None:
     """May be repeated after a crash: the lists of cached images are deleted only after those images' entries."""
     for address, contents in cached_images(output, log_id, caches).items():
         DetectionCache.remove(open_store(address), contents)
     remove_from_snapshots(output, log_id)
-    output.store.delete([*own_files(output, log_id), INDEX, *_evaluations(output, log_id)])
+    output.store.delete([*own_files(output, log_id), INDEX, *evaluations_of(output, log_id)])
 
 
 def forget(output: Output, log_id: str, caches: Iterable[str] = ()) -> None:

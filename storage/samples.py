@@ -53,12 +53,10 @@ class LogSamples:
         image_size: tuple[int, int] | None,
         future_s: Sequence[float],
     ) -> None:
-        self.labelled, self.log, self.classes, self.future_s = (
-            labelled,
-            labelled.log,
-            classes,
-            np.array(future_s, float),
-        )
+        self.labelled = labelled
+        self.log = labelled.log
+        self.classes = classes
+        self.future_s = np.array(future_s, float)
         rig = {image.sensor: image for frame in reversed(self.log.frames) for image in frame.images}
         if unknown := [name for name in cameras if name not in rig]:
             raise BadInput(f"{self.log.log_id}: no camera is called {unknown[0]}; the rig has {', '.join(sorted(rig))}")

@@ -25,11 +25,9 @@ _DRIFT_M = 0.2
 
 def rows_of(gaussians: Gaussians, part: int) -> Float[ndarray, "n 16"]:
     rows = np.zeros((len(gaussians), COLUMNS), np.float32)
-    rows[:, MEAN], rows[:, SCALE], rows[:, ROTATION] = (
-        gaussians.mean_m,
-        np.log(gaussians.scale_m),
-        gaussians.rotation_wxyz,
-    )
+    rows[:, MEAN] = gaussians.mean_m
+    rows[:, SCALE] = np.log(gaussians.scale_m)
+    rows[:, ROTATION] = gaussians.rotation_wxyz
     rows[:, OPACITY], rows[:, RGB], rows[:, PART] = logit(gaussians.opacity.clip(1e-6, 1 - 1e-6)), gaussians.rgb, part
     return rows
 

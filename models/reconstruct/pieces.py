@@ -30,7 +30,8 @@ def _with_chosen_images(log: DriveLog, hold_out: int | None) -> DriveLog:
     last: dict[str, Image] = {}
     for frame in log.frames:
         images, pictured = [], pictured + bool(frame.images)
-        for image in () if hold_out and pictured % hold_out == (hold_out // 2 + 1) % hold_out else frame.images:
+        is_held_out = hold_out and pictured % hold_out == (hold_out // 2 + 1) % hold_out
+        for image in () if is_held_out else frame.images:
             before = last.get(image.sensor)
             if (
                 not before
@@ -43,17 +44,13 @@ def _with_chosen_images(log: DriveLog, hold_out: int | None) -> DriveLog:
     return replace(log, frames=tuple(frames))
 
 
-def stretches(log: DriveLog, from_ns: int, until_ns: int, hold_out: int | None = None) -> list[Stretch]:
+def stretches(log: DriveLog, from_ns: int, until_ns: int, hold_out: int | None) -> list[Stretch]:
     """Of about equal size. With `hold_out`, the images of one in so many frames are left out."""
     log = _with_chosen_images(log, hold_out)
-    times_ns, places = (
-        np.array([f.timestamp_ns for f in log.frames]),
-        np.array([f.world_from_ego[:3, 3] for f in log.frames]),
-    )
-    photos, steps_m = (
-        np.array([len(frame.images) for frame in log.frames]),
-        np.linalg.norm(np.diff(places, axis=0, prepend=places[:1]), axis=1),
-    )
+    times_ns = np.array([f.timestamp_ns for f in log.frames])
+    places = np.array([f.world_from_ego[:3, 3] for f in log.frames])
+    photos = np.array([len(frame.images) for frame in log.frames])
+    steps_m = np.linalg.norm(np.diff(places, axis=0, prepend=places[:1]), axis=1)
     if not photos.any():
         return []
     load = np.max(

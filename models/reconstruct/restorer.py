@@ -23,11 +23,9 @@ def _block(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
 class Restorer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.fine, self.coarse, self.joined = (
-            _block(12, _WIDTH),
-            _block(_WIDTH, 2 * _WIDTH, 2),
-            _block(3 * _WIDTH, _WIDTH),
-        )
+        self.fine = _block(12, _WIDTH)
+        self.coarse = _block(_WIDTH, 2 * _WIDTH, 2)
+        self.joined = _block(3 * _WIDTH, _WIDTH)
         self.out = nn.Conv2d(_WIDTH, 12, 3, 1, 1, bias=False)
         nn.init.zeros_(self.out.weight)
 

@@ -34,10 +34,8 @@ def _seen_from(
     """What `other` shows at the place of each of the view's pixels, and whether that place is in it."""
     rays, pose = rays_of(view, disparity.device), np.linalg.inv(other.view.scene_from_camera)
     to_grid = np.array([[2, 0, -1], [0, 2, -1], [0, 0, 1]]) @ other.view.resized(1, 1).intrinsics @ pose[:3]
-    at_infinity, parallax = (
-        rays @ rays.new_tensor(to_grid[:, :3].T),
-        rays.new_tensor(to_grid @ view.scene_from_camera[:, 3]),
-    )
+    at_infinity = rays @ rays.new_tensor(to_grid[:, :3].T)
+    parallax = rays.new_tensor(to_grid @ view.scene_from_camera[:, 3])
     x, y, z = (torch.addcmul(at_infinity[..., k], disparity, parallax[k]) for k in range(3))
     x, y = x / z.clamp(min=1e-3), y / z.clamp(min=1e-3)
     source = F.interpolate(other.colour[None], (view.height, view.width), mode="area")
@@ -62,13 +60,11 @@ def find_ego(photos: Sequence[Photo], heights_m: Sequence[float]) -> Float[Tenso
     moving, surprises = [], []
     for index in range(0, len(photos), len(photos) // 24 + 1):
         photo, view = photos[index], photos[index].view
-        behind = [
-            (other.view.scene_from_camera - view.scene_from_camera)[:3, 3] @ view.scene_from_camera[:3, 2]
-            for other in neighbours(photos, index)
-        ]
+        others, pose = neighbours(photos, index), view.scene_from_camera
+        behind = [(other.view.scene_from_camera - pose)[:3, 3] @ pose[:3, 2] for other in others]
         if behind and min(behind) < 0:
             to_ground = (-rays_of(view, photo.pixels.device)[..., 2] / heights_m[index]).clamp(min=0)
-            seen, inside = _seen_from(neighbours(photos, index)[int(np.argmin(behind))], view, to_ground[None])
+            seen, inside = _seen_from(others[int(np.argmin(behind))], view, to_ground[None])
             surprises.append((seen[0] - photo.colour).abs().mean(0) * inside[0] * (to_ground > 0))
             moving.append(photo.colour)
     if len(moving) < _LEAST_PAIRS:

@@ -17,7 +17,7 @@ def add_calibrate(parser: ArgumentParser) -> None:
     parser.add_argument("--precision", type=number(float, 0, 1), default=0.95, help="to aim at; default: %(default)s")
     parser.add_argument("--frames", type=number(int, 1), metavar="N", help="with --truth, use only N random frames")
     parser.add_argument("--seed", type=number(int, 0), default=0, help="of the random choice of frames")
-    parser.add_argument("--source", help="with --draw, where the source is now if it has moved")
+    parser.add_argument("--source", type=address, help="with --draw, where the source is now if it has moved")
     add_logs(parser)
 
 

@@ -8,6 +8,7 @@ from ...storage.errors import BadInput
 from .arguments import add_dry_run, add_logs, add_moved_source, add_out, address, number
 
 if TYPE_CHECKING:
+    from ...models.review.edits import Edit
     from ...storage.output import Output
     from ..review import Review
 
@@ -36,8 +37,7 @@ def add_correct(parser: ArgumentParser) -> None:
 
 
 def run_correct(args: Namespace) -> int:
-    from urllib.parse import unquote
-
+    from ...storage.corrections import corrected_logs
     from ..review import Review
     from ..status import chosen_logs, open_output
 
@@ -46,7 +46,7 @@ def run_correct(args: Namespace) -> int:
     if args.file:
         _import(output, args)
         return 0
-    log_ids = wanted or [unquote(name[:-1]) for name in output.store.children("corrections") if name.endswith("/")]
+    log_ids = wanted or corrected_logs(output)
     if args.undo and len(log_ids) != 1:
         raise BadInput("name one log with --log")
     for log_id in log_ids:
@@ -81,18 +81,21 @@ def _import(output: "Output", args: Namespace) -> None:
     file = CorrectionFile(args.file)
     if unknown := set(args.log or file.logs) - set(output.log_ids()).intersection(file.logs):
         raise BadInput(f"{args.file}: the log {min(unknown)} must be both in it and in {output.store.address}")
-    for is_checked in (False, True):
-        for log_id in dict.fromkeys(args.log or file.logs):
-            review = Review(output, log_id)
-            base, gone = review.base, review.state.made_by.keys() - review.tracks.keys()
-            edits = file.edits(base.log, review.labels, base.classes, base.version.naming, gone)
-            if not is_checked:
-                continue
-            tracks = len({name for edit in edits.values() for name in (*edit.before.uuid, *edit.after.uuid)})
-            if args.dry_run:
-                print(f"{log_id}: would correct {tracks} tracks")
-                continue
-            review.count_points = Replay(review, args.source).counted
-            for author, edit in edits.items():
-                review.record(edit, author or author_of(args))
-            print(f"{log_id}: corrected {tracks} tracks; its current version is {review.publish()}")
+
+    def edits_of(review: Review) -> "dict[str, Edit]":
+        base, gone = review.base, review.state.made_by.keys() - review.tracks.keys()
+        return file.edits(base.log, review.labels, base.classes, base.version.naming, gone)
+
+    log_ids = list(dict.fromkeys(args.log or file.logs))
+    for log_id in log_ids:  # one at a time, for all logs may not fit the memory
+        edits_of(Review(output, log_id))
+    for log_id in log_ids:
+        edits = edits_of(review := Review(output, log_id))
+        tracks = len({name for edit in edits.values() for name in (*edit.before.uuid, *edit.after.uuid)})
+        if args.dry_run:
+            print(f"{log_id}: would correct {tracks} tracks")
+            continue
+        review.count_points = Replay(review, args.source).counted
+        for author, edit in edits.items():
+            review.record(edit, author or author_of(args))
+        print(f"{log_id}: corrected {tracks} tracks; its current version is {review.publish()}")

@@ -21,21 +21,15 @@ def add_detect(parser: ArgumentParser) -> None:
 def run_detect(args: Namespace) -> int:
     from ...storage.sources import open_source
     from ..detection import Rows, detect_log, open_detector, write_results
-    from ..labeling.discovery import published_id
+    from ..labeling.discovery import named_logs
 
     if not args.to.lower().endswith(".json"):
         raise BadInput(f"{args.to}: the name must end in .json, by which `label --proposals` knows the format")
     settings, network = settings_of(args), open_detector(args.weights)
     source = open_source(args.source, settings.sampling, settings.source)
-    known = source.log_ids()
-    names = {log_id: log_id for log_id in known} | {published_id(settings, log_id): log_id for log_id in known}
-    if unknown := [name for name in args.log if name not in names]:
-        raise BadInput(f"{source.address}: has no log {unknown[0]}")
-    if not known:
-        raise BadInput(f"{source.address}: holds no logs")
     results: dict[str, Rows] = {}
     failed = 0
-    for log_id in dict.fromkeys(names[name] for name in args.log or known):
+    for log_id in named_logs(source, settings, args.log)[0]:
         try:
             frames = detect_log(network, source.pending(log_id), settings.ingest.max_lost_share, args.floor)
             if taken := frames.keys() & results.keys():

@@ -3,7 +3,7 @@
 import os
 from argparse import ArgumentParser, Namespace
 
-from ...storage.store import open_store
+from ...storage.store import Store, open_store
 from .arguments import add_config, add_logs, add_out, address, number, settings_of
 
 
@@ -36,10 +36,16 @@ def run_evaluate(args: Namespace) -> int:
     from ..evaluation.report import evaluate
     from .console import print_evaluation
 
-    to = open_store(args.to or open_store(args.out).url("evaluation"))
+    to = _folder(args)
     print_evaluation(evaluate(args.out, to, args.truth, args.log, not args.no_tracking))
     print(f"Report and plots: {to.address}")
     return 0
+
+
+def _folder(args: Namespace) -> Store:
+    from ...storage.evaluations import FOLDER
+
+    return open_store(args.to or open_store(args.out).url(FOLDER))
 
 
 def _evaluate_scenes(args: Namespace) -> int:
@@ -47,7 +53,7 @@ def _evaluate_scenes(args: Namespace) -> int:
     from ..evaluation.scenes import SceneTest, evaluate_scenes
     from .console import print_table
 
-    to = open_store(args.to or open_store(args.out).url("evaluation"))
+    to = _folder(args)
     test = SceneTest(args.truth, args.shift, args.samples, args.lanes, settings_of(args).detector.model)
     report = evaluate_scenes(args.out, args.log, test, to)
     for log_id, groups in report["logs"].items():

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn, Tim
 from rich.progress import Progress as Bars
 
 from ..runners.task import Event, Outcome
-from ..summaries import LOGS_NAMED, outcome_lines, problem, summary
+from ..summaries import LOGS_NAMED, outcome_lines, problem, summary, tally
 from ..webhook import notify
 from .console import terminal
 
@@ -86,13 +86,10 @@ def alerting(run_id: str, out: str, alerts: bool) -> Iterator[Callable[[str, dic
 def report_export(events: Generator[Event, None, None], logs: int, form: "Format") -> int:
     with closing(events):
         outcomes = follow(events, logs)
-    counts = Counter(each.status for each in outcomes)
     totals: Counter[str] = Counter()
     for outcome in outcomes:
         totals.update(outcome.amounts)
     amounts = ", ".join(f"{count:,} {name}" for name, count in totals.items())
-    print(
-        "Logs: " + ", ".join(f"{count} {status}" for status, count in counts.items()) + f"; {amounts}" * bool(amounts)
-    )
+    print(f"Logs: {tally(outcomes)}" + (f"; {amounts}" if amounts else ""))
     print(*form.notes, f"Output: {form.to.store.address}", sep="\n")
     return int(any(outcome.is_bad for outcome in outcomes))

@@ -32,7 +32,7 @@ def _troubles(facts: Mapping[str, Any]) -> list[str]:
 
 
 def _print_details(facts: Mapping[str, Any]) -> None:
-    print(f"\n{facts['log_id']}: {facts['state']}" + f": {facts['cause']}" * bool(facts["cause"]))
+    print(f"\n{facts['log_id']}: {facts['state']}" + (f": {facts['cause']}" if facts["cause"] else ""))
     if facts["run_id"]:
         print(f"Run {facts['run_id']}, at {facts['time'][:19]} UTC")
     if facts["seconds"]:
@@ -47,7 +47,8 @@ def _print_details(facts: Mapping[str, Any]) -> None:
         print_table("class", {c: {part: version[part].get(c, 0) for part in ("accepted", "review")} for c in classes})
         print("\nChecks", *(f"  {c['name']}: {c['verdict']}: {c['message']}" for c in version["checks"]), sep="\n")
         print("\nLineage", *(f"  {name}: {value}" for name, value in version["lineage"].items() if value), sep="\n")
-    print("\nHistory" if facts["history"] else "", end="\n" * bool(facts["history"]))
+    if facts["history"]:
+        print("\nHistory")
     for commit in facts["history"]:
         print(f"  {commit['time'][:19]}  {commit['version_id']} by {commit['run_id'][:8]}: {commit['state']}")
 

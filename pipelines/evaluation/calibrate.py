@@ -10,8 +10,8 @@ from ...models.calibration import fit_calibration
 from ...storage.digest import digest
 from ...storage.errors import BadInput
 from ...storage.output import Output
+from ...storage.published import Published
 from ...storage.records import CalibrationFile, Version
-from ...storage.sources import Source, reopen_source
 from ...storage.store import Store, split_address
 from ...storage.tables import frames_at
 from ...storage.user_files.audit import SHEET, Draw, DrawnBox, DrawnFrame, read_audit, write_audit
@@ -49,15 +49,7 @@ def draw_frames(
     if to.stamp(SHEET):
         raise BadInput(f"{to.url(SHEET)}: exists already, and may hold verdicts; choose another folder")
 
-    sources: dict[str, Source] = {}
-
-    def opened(version: Version) -> Source:
-        key = digest(version.origin.address, version.settings["sampling"], version.settings.get("source"))
-        if key not in sources:
-            sources[key] = reopen_source(version.origin, version.settings, source)
-        return sources[key]
-
-    versions = list(map(output.uncorrected, versions))
+    published, versions = Published(output.store.address, source), list(map(output.uncorrected, versions))
     denoiser, frames = _denoiser_of(versions), []
     # Pictures are numbered at random, so that an audit which stops early is still a random sample.
     sample = _sample([version.counts.frames for version in versions], count, seed)
@@ -65,7 +57,7 @@ def draw_frames(
     for version, rows in zip(versions, sample, strict=True):
         if not len(rows):
             continue
-        log = opened(version).read(version.origin.log_id)
+        log = published.source(version).read(version.origin.log_id)
         boxes, _ = published_boxes(output, version, log)
         uuids = sorted(
             {u for name in ("labels", "review") for u in output.table(version, name)["track_uuid"].to_pylist()}
@@ -122,7 +114,8 @@ def audit_from_truth(output: Output, versions: Sequence[Version], truth: str, co
 def audit_from_reviews(output: Output, versions: Sequence[Version]) -> Audit:
     """Only frames whose every box has been reviewed: the queue's first tracks alone are no fair sample."""
     frames, raw_score, right = 0, [np.zeros(0)], [np.zeros(0, bool)]
-    for version in (version for version in versions if version.corrections):
+    reviewed = [version for version in versions if version.corrections]
+    for version in reviewed:
         review = Review(output, version.log_id)
         model, labels = (each[ranges_m(each) <= review.base.range_m] for each in (review.base.labels, review.labels))
         whole = np.setdiff1d(model.frame, labels.frame[~labels.corrected])
@@ -131,7 +124,6 @@ def audit_from_reviews(output: Output, versions: Sequence[Version]) -> Audit:
         right.append(match(model, review.labels[review.labels.corrected]) >= 0)
     if not frames:
         raise BadInput(f"{output.store.address}: no frame has been reviewed in full; sign off a log in the viewer")
-    reviewed = [version for version in versions if version.corrections]
     return Audit(_denoiser_of(reviewed), frames, np.concatenate(raw_score), np.concatenate(right))
 
 

@@ -20,13 +20,13 @@ from nuscenes.eval.tracking.evaluate import TrackingEval
 
 from ...storage.export.nuscenes_writer import CATEGORY_NAMES, write_tables
 from ...storage.export.results import results
+from ...storage.sources.nuscenes_boxes import submission_meta
 from ...storage.sources.nuscenes_tables import Row, Tables
 from ...storage.store import FolderStore
 from .compare import Comparison, in_view
 
 VERSION, SPLIT = "v1.0-subset", "splatlabel"
 CONFIGS = {"detection": config_factory("detection_cvpr_2019"), "tracking": config_factory("tracking_nips_2019")}
-META = {"use_camera": True, "use_lidar": True, "use_radar": False, "use_map": False, "use_external": True}
 
 
 def submission(comparisons: Sequence[Comparison], task: str) -> dict[str, Any]:
@@ -36,7 +36,7 @@ def submission(comparisons: Sequence[Comparison], task: str) -> dict[str, Any]:
         rows = results(each.log, each.labels, task, partial("{}/{}".format, each.log.log_id))
         for frame in each.log.frames:
             found[frame.frame_id] = [r for r in rows[frame.frame_id] if in_view(frame, np.array([r["translation"]]))[0]]
-    return {"meta": META, "results": found}
+    return {"meta": submission_meta(camera=True, lidar=True), "results": found}
 
 
 def _write_subset(comparisons: Sequence[Comparison], root: Path) -> None:
@@ -47,16 +47,18 @@ def _write_subset(comparisons: Sequence[Comparison], root: Path) -> None:
     def copy(tables: Tables, name: str, wanted: Callable[[Row], bool] = bool) -> None:
         tables.scan(name, lambda row: subset[name].update({row["token"]: row} if wanted(row) else {}))
 
+    def copy_named(tables: Tables, name: str, by: str) -> None:
+        tokens = {row[f"{name}_token"] for row in subset[by].values()}
+        copy(tables, name, lambda row: row["token"] in tokens)
+
     for tables in dict.fromkeys(each.tables for each in comparisons):
         for name in ("attribute", "calibrated_sensor", "category", "instance", "log", "sensor"):
             copy(tables, name)
         copy(tables, "sample", lambda row: row["token"] in frames)
         copy(tables, "sample_annotation", lambda row: row["sample_token"] in frames)
         copy(tables, "sample_data", lambda row: row["sample_token"] in frames and row["is_key_frame"])
-        scenes = {row["scene_token"] for row in subset["sample"].values()}
-        poses = {row["ego_pose_token"] for row in subset["sample_data"].values()}
-        copy(tables, "scene", lambda row, tokens=scenes: row["token"] in tokens)  # type: ignore[misc]
-        copy(tables, "ego_pose", lambda row, tokens=poses: row["token"] in tokens)  # type: ignore[misc]
+        copy_named(tables, "scene", by="sample")
+        copy_named(tables, "ego_pose", by="sample_data")
     for row in subset["category"].values():
         row["name"] = CATEGORY_NAMES.get(row["name"], row["name"])
     for row in subset["sample_annotation"].values():

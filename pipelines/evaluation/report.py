@@ -8,6 +8,7 @@ import numpy as np
 
 from ...models.scene import Boxes
 from ...storage.errors import BadInput
+from ...storage.evaluations import METRICS
 from ...storage.output import Output
 from ...storage.records import FORMAT_VERSION
 from ...storage.store import Store
@@ -41,7 +42,8 @@ def evaluate(
     verdicts, truth = Verdicts.concatenate([v for v, _ in judged]), Boxes.concatenate([t for _, t in judged])
     if not len(truth):
         raise BadInput(f"{comparisons[0].tables.name('sample_annotation')}: has no box to score in these logs")
-    submissions = {task: submission(comparisons, task) for task in ("detection", "tracking")[: 1 + tracking]}
+    tasks = ("detection", "tracking") if tracking else ("detection",)
+    submissions = {task: submission(comparisons, task) for task in tasks}
     report = {
         "format_version": FORMAT_VERSION,
         "versions": {each.version.log_id: each.version.version_id for each in comparisons},
@@ -61,7 +63,7 @@ def evaluate(
         **official_metrics(comparisons, submissions, BANDS_M),
     }
     report = json.loads(json.dumps(report), parse_constant=lambda _: None)  # the devkit's NaN is not JSON
-    to.write("metrics.json", json.dumps(report, indent=1).encode())
+    to.write(METRICS, json.dumps(report, indent=1).encode())
     to.write("precision_recall.png", precision_recall_plot(verdicts, truth))
     to.write("reliability.png", reliability_plot(verdicts))
     for task, content in submissions.items():

@@ -1,6 +1,5 @@
 """`splatlabel evaluate --scenes`: how well fitted scenes show the source's images, and views beside the path."""
 
-import io
 import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import PIL.Image
 import torch
 from numpy import ndarray
 from scipy.spatial import KDTree
@@ -23,11 +21,13 @@ from ...models.reconstruct.novel import moving_mask
 from ...models.reconstruct.painter import Painter
 from ...models.reconstruct.photos import Photo, take_photos
 from ...models.reconstruct.stereo import rays_of
+from ...models.views.pictures import pixels_of
 from ...storage.errors import BadInput
+from ...storage.evaluations import SCENES, scene_sheet
 from ...storage.hub import model_folder
-from ...storage.output import Output, file_name
+from ...storage.images import encode_image
+from ...storage.published import Published
 from ...storage.records import FORMAT_VERSION, Version
-from ...storage.sources import reopen_source
 from ...storage.store import Store
 from ...storage.user_files.lanes import read_lanes
 from ..rendering import Renderer
@@ -63,15 +63,9 @@ class Networks:
                 self.missing.append(f"{metric} was not measured: {error}")
                 return None
 
-        self.lpips, self.inception = (
-            load("LPIPS", lambda: Lpips(device)),
-            load("FID", lambda: InceptionFeatures(device)),
-        )
+        self.lpips = load("LPIPS", lambda: Lpips(device))
+        self.inception = load("FID", lambda: InceptionFeatures(device))
         self.detector = load("NTA-IoU", lambda: Detector(str(model_folder(test.detector)), device))
-
-
-def _bytes(picture: Picture) -> ndarray:
-    return (picture * 255).round().byte().permute(1, 2, 0).contiguous().cpu().numpy()
 
 
 class LogTest:
@@ -107,7 +101,7 @@ class LogTest:
 
     def _agents(self, values: dict[str, list[Any]], view: View, picture: Picture) -> None:
         if self.networks.detector and len(boxes := metrics.vehicles_in(view, self.labelled)):
-            values["NTA-IoU"] += metrics.agent_overlaps(boxes, self.networks.detector([_bytes(picture)])[0]).tolist()
+            values["NTA-IoU"] += metrics.agent_overlaps(boxes, self.networks.detector([pixels_of(picture)])[0]).tolist()
 
     def _on_path(self, kind: str, painter: Painter, photo: Photo, is_sample: bool) -> Picture:
         (picture, rendering), true, values = painter.paint(photo.view), photo.colour, self.seen[kind]
@@ -123,15 +117,14 @@ class LogTest:
         self._lanes(values, photo.view, picture, rendering.depth_m)
         if is_sample:
             self._by_networks(values, photo.view, picture, photo)
-            values["LPIPS"] += [self.networks.lpips(picture, true)] if self.networks.lpips else []
+            if self.networks.lpips:
+                values["LPIPS"].append(self.networks.lpips(picture, true))
         return picture
 
     def add(self, kind: str, photo: Photo, is_sample: bool, side: int) -> None:
         painter = self.renderer.painter(photo.view.time_ns)
-        shown, is_shown = (
-            [photo.colour, self._on_path(kind, painter, photo, is_sample)],
-            len(self.rows[kind]) < _ROWS_SHOWN,
-        )
+        shown = [photo.colour, self._on_path(kind, painter, photo, is_sample)]
+        is_shown = len(self.rows[kind]) < _ROWS_SHOWN
         if self.test.shift_m:
             view = photo.view.moved(painter.route.ego_at(photo.view.time_ns)[:3, 1] * side * self.test.shift_m)
             (picture, rendering), values = painter.paint(view), self.seen["shifted"]
@@ -144,7 +137,7 @@ class LogTest:
             self.seen["photos"]["views"].append(1)
             self._agents(self.seen["photos"], photo.view, photo.colour)
         if is_shown and (is_sample or not self.test.samples):
-            self.rows[kind].append(_bytes(torch.cat(shown, 2)))
+            self.rows[kind].append(pixels_of(torch.cat(shown, 2)))
 
     def run(self, log: DriveLog) -> None:
         scene, route, kinds = self.renderer.scene, self.labelled.route, {}
@@ -185,18 +178,16 @@ class LogTest:
         sheet = np.vstack(
             [np.pad(row, ((0, 2), (0, max(r.shape[1] for r in rows) - row.shape[1]), (0, 0))) for row in rows]
         )
-        PIL.Image.fromarray(sheet).save(buffer := io.BytesIO(), "JPEG", quality=90)
-        return buffer.getvalue()
+        return encode_image(sheet, "sheet.jpg", quality=90)
 
 
-def _log_to_compare(version: Version, moved_to: str | None, scratch: Path) -> DriveLog:
+def _log_to_compare(version: Version, published: Published, scratch: Path) -> DriveLog:
     """With the source's sweeps at its keyframes, also those that labeling was told to leave out."""
-    settings = version.settings | {"sampling": version.settings["sampling"] | {"sensors": "all"}}
-    log = reopen_source(version.origin, version.settings, moved_to).pending(version.origin.log_id).read(scratch)
+    log = published.source(version).pending(version.origin.log_id).read(scratch)
     log = log.only(lambda capture: capture.path not in version.files.lost)
     if version.settings["sampling"].get("sensors") != "camera":
         return log
-    whole = reopen_source(version.origin, settings, moved_to).pending(version.origin.log_id).read(scratch)
+    whole = published.source(version, sensors="all").pending(version.origin.log_id).read(scratch)
     swept = whole.only(lambda capture: isinstance(capture, Sweep))
     swept = replace(swept, frames=tuple(frame for frame in swept.frames if frame.is_key))
     lost = take_inventory(list(check_captures(swept, None))).lost
@@ -207,7 +198,8 @@ def _log_to_compare(version: Version, moved_to: str | None, scratch: Path) -> Dr
 
 def evaluate_scenes(out: str, log_ids: Sequence[str], test: SceneTest, to: Store) -> dict[str, Any]:
     """Writes scenes.json, and a sheet of pictures for each log."""
-    versions = Output(out).current(log_ids)
+    published = Published(out, test.source)
+    versions = published.output.current(log_ids)
     fitted = [version for version in versions if version.fit]
     if not fitted or (log_ids and fitted != versions):
         unfitted = next(version.log_id for version in versions if not version.fit)
@@ -218,12 +210,13 @@ def evaluate_scenes(out: str, log_ids: Sequence[str], test: SceneTest, to: Store
     for version in fitted:
         renderer = Renderer(out, version.log_id)
         networks = networks or Networks(test, renderer.device)
+        each = LogTest(renderer, test, networks)
         with scratch_folder() as scratch:
-            (each := LogTest(renderer, test, networks)).run(_log_to_compare(version, test.source, scratch))
+            each.run(_log_to_compare(version, published, scratch))
         if not each.seen:
             raise BadInput(f"{version.log_id}: the source's log of that name has no image within the scene's time")
         logs[version.log_id] = each.figures()
-        to.write(f"scene-{file_name(version.log_id)}.jpg", each.picture())
+        to.write(scene_sheet(version.log_id), each.picture())
     report = {
         "format_version": FORMAT_VERSION,
         "versions": {version.log_id: version.version_id for version in fitted},
@@ -231,5 +224,5 @@ def evaluate_scenes(out: str, log_ids: Sequence[str], test: SceneTest, to: Store
         "logs": logs,
         "not_measured": networks.missing if networks else [],
     }
-    to.write("scenes.json", json.dumps(report, indent=1).encode())
+    to.write(SCENES, json.dumps(report, indent=1).encode())
     return report

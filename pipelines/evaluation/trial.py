@@ -43,14 +43,12 @@ class Difference:
         return counts | {"median_shift_m": float(np.median(self.shifts_m)) if same else None}
 
 
-def compare_outputs(in_use: Output, trial: Output, wanted: Sequence[str] = ()) -> dict[str, Any]:
+def compare_outputs(in_use: Output, trial: Output, wanted: Sequence[str]) -> dict[str, Any]:
     """Of the trial's logs. Those that either side has not published are listed with their states."""
-    by_log, by_class, total = (
-        defaultdict[str, Difference](Difference),
-        defaultdict[str, Difference](Difference),
-        Difference(),
-    )
-    ledgers, others, models = (Ledger(in_use), Ledger(trial)), {}, (set[str](), set[str]())
+    by_log: dict[str, Difference] = {}
+    by_class: dict[str, Difference] = defaultdict(Difference)
+    models: tuple[set[str], set[str]] = set(), set()
+    total, ledgers, others = Difference(), (Ledger(in_use), Ledger(trial)), {}
     for log_id in chosen_logs(trial, wanted, ledgers[1].log_ids()):
         standings = [ledger.report(log_id).standing for ledger in ledgers]
         if any(standing.state != "published" for standing in standings):

@@ -1,17 +1,31 @@
 """Which logs a source holds, and whose upload is over."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+from ...storage.errors import BadInput, no_such_log
 from ...storage.output import Output
-from ...storage.sources import Entry, open_source
+from ...storage.sources import Entry, Source, open_source
 from ..settings import DiscoverySettings, Settings
 
-MAX_NEW_AT_ONCE = 5000
+MAX_NEW_AT_ONCE = 5000  # partitions that Dagster's SQLite database takes in one call
 
 
 def published_id(settings: Settings, log_id: str) -> str:
     return f"{settings.source_name}/{log_id}" if settings.source_name else log_id
+
+
+def named_logs(
+    source: Source, settings: Settings, names: Sequence[str], may_be_gone: bool = False
+) -> tuple[list[str], list[str]]:
+    """The source's own ids of these logs or of all, and the names that it lacks. Those may start with its name."""
+    if not (known := source.log_ids()):
+        raise BadInput(f"{source.address}: holds no logs")
+    own_ids = {log_id: log_id for log_id in known} | {published_id(settings, log_id): log_id for log_id in known}
+    gone = [name for name in names if name not in own_ids]
+    if gone and not may_be_gone:
+        raise no_such_log(source.address, gone[0], known)
+    return list(dict.fromkeys(own_ids[name] for name in names if name in own_ids)) if names else known, gone
 
 
 def why_wait(entry: Entry, settings: DiscoverySettings) -> str:

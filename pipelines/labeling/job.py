@@ -56,11 +56,9 @@ class Inputs:
         return manifest.content_key == version_key(scene_key, version.calibration, settings, classes.naming)
 
 
-def version_key(
-    scene_key: str, calibration: Calibration, settings: FilterSettings, naming: Naming | None = None
-) -> str:
+def version_key(scene_key: str, calibration: Calibration, settings: FilterSettings, naming: Naming) -> str:
     """All that decides the published version."""
-    own_names = [naming.taxonomy] if naming and naming != Naming() else []
+    own_names = [naming.taxonomy] if naming != Naming() else []
     return digest(scene_key, calibration, settings.floor, settings.covered_range_m, *own_names)
 
 

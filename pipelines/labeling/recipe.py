@@ -48,7 +48,8 @@ class Detecting:
 
     def __str__(self) -> str:
         model = self.model
-        return f"{f'{model.name}@{model.revision}' if model.revision else Path(model.name).name} {self.key}"
+        name = f"{model.name}@{model.revision}" if model.revision else Path(model.name).name
+        return f"{name} {self.key}"
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,8 @@ def _pinned(name: str, download: bool, version: str, prompts: dict[str, tuple[st
     model = PinnedModel(name, None, "not downloaded")
     with suppress(FileNotFoundError):
         model = pin_model(name, download)
-    return Detecting(model, digest(model.files_digest, version, *[prompts] * bool(prompts))[:16], bool(prompts))
+    key = digest(model.files_digest, version, prompts) if prompts else digest(model.files_digest, version)
+    return Detecting(model, key[:16], bool(prompts))
 
 
 def resolve_models(settings: Settings, has_detections: bool, download: bool = True) -> Models:
@@ -128,7 +130,7 @@ def resolve_models(settings: Settings, has_detections: bool, download: bool = Tr
         detector=" + ".join(map(str, detectors)) or "supplied",
         denoiser=denoiser_id,
         code=code_digest(),
-        taxonomy=TAXONOMY_VERSION + f"+{digest(further)[:8]}" * bool(further),
+        taxonomy=f"{TAXONOMY_VERSION}+{digest(further)[:8]}" if further else TAXONOMY_VERSION,
     )
     return Models(ids, detectors, further)
 
@@ -141,6 +143,5 @@ def resolve_calibration(settings: Settings, denoiser_id: str) -> Calibration:
         if file.denoiser != denoiser_id:
             raise BadInput(f"{address}: was fitted to the denoiser {file.denoiser}, not {denoiser_id}; fit it again")
         calibration = file.calibration
-    return (
-        calibration if settings.filter.threshold is None else replace(calibration, threshold=settings.filter.threshold)
-    )
+    threshold = settings.filter.threshold
+    return calibration if threshold is None else replace(calibration, threshold=threshold)

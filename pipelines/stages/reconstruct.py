@@ -20,7 +20,7 @@ from ...storage.records import Version
 from ...storage.scenes.splats import SCENE, FittedPiece
 from ...storage.scenes.stored import FITTED, StoredScene, piece_files
 from ...storage.sources import Pending
-from ..memory import keep_freed_memory
+from ..runners.memory import keep_freed_memory
 from ..runners.task import READING, Event, Outcome, Progress, Task
 from ..settings import ReconstructSettings
 from .ingest import without_lost
@@ -49,9 +49,8 @@ def load_restorer(name: str) -> Any:
 
 def fit_record(settings: ReconstructSettings, depth_model: PinnedModel | None) -> dict[str, Any]:
     """What identifies a fit. A depth model counts by its content."""
-    return settings.model_dump(exclude={"depth_model"}) | (
-        {"depth_model": depth_model.files_digest} if depth_model else {}
-    )
+    record = settings.model_dump(exclude={"depth_model"})
+    return record | {"depth_model": depth_model.files_digest} if depth_model else record
 
 
 def labelled_log(version: Version, log: DriveLog, scene: StoredScene) -> DriveLog:
@@ -89,10 +88,8 @@ class Reconstruction(Task):
         output = Output(self.out)
         store, scene = output.store, StoredScene(output, self.version)
         if earlier := self._earlier_fit(output):
-            folder, pieces = (
-                version_folder(self.log_id, earlier.version_id, "splats"),
-                StoredScene(output, earlier).document.fitted,
-            )
+            folder = version_folder(self.log_id, earlier.version_id, "splats")
+            pieces = StoredScene(output, earlier).document.fitted
             yield self._publish(output, scene, folder, pieces)
             return
         log = labelled_log(self.version, self.pending.read(scratch), scene)
@@ -181,4 +178,5 @@ class Reconstruction(Task):
             yield SCENE, scene.document.model_copy(update={"version_id": version_id, "fitted": pieces}).encode()
 
         publish_refinement(output, version, version_id, files(), self.run_id, fit=self.fit)
-        return Outcome(self.log_id, "published", f"fitted in {len(pieces)} piece{'s' * (len(pieces) > 1)}", version_id)
+        detail = "fitted in 1 piece" if len(pieces) == 1 else f"fitted in {len(pieces)} pieces"
+        return Outcome(self.log_id, "published", detail, version_id)

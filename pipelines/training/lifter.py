@@ -74,7 +74,7 @@ def simulated_places(seed: int) -> list[Examples]:
     return lifter_examples(lesson(seed))
 
 
-def train_lifters(examples: list[Examples], steps: int) -> Lifters:
+def fit_lifters(examples: list[Examples], steps: int) -> Lifters:
     torch.manual_seed(0)
     lifters = Lifters()
     for lifter in (lifters.lidar, lifters.camera):
@@ -91,9 +91,8 @@ def _train(lifter: Lifter, examples: list[Examples], steps: int) -> None:
         rows = torch.randint(len(features), (512,))
         optimiser.zero_grad()
         # Noise keeps it from recognising the few hundred rigs and streets that it has seen.
-        lifter.loss(
-            features[rows] + _NOISE * torch.randn(len(rows), features.shape[1]), right[rows], target[rows]
-        ).backward()
+        noisy = features[rows] + _NOISE * torch.randn(len(rows), features.shape[1])
+        lifter.loss(noisy, right[rows], target[rows]).backward()
         optimiser.step()
         schedule.step()
 
@@ -103,5 +102,5 @@ def train_lifter(folder: Path, drives: int, steps: int) -> None:
     simulated = track(on_all_cores(simulated_places, range(drives)), "Simulating", drives)
     examples = [part for drive in simulated for part in drive]
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(train_lifters(examples, steps).state_dict(), folder / "lifter.safetensors")
+    save_file(fit_lifters(examples, steps).state_dict(), folder / "lifter.safetensors")
     print(f"Wrote {folder / 'lifter.safetensors'}")

@@ -123,9 +123,8 @@ class Desk:
     def recall(self, number: int) -> None:
         correction, base = self.review.corrections[number - 1], self.review.base
         if correction.undoes:
-            return self.recall(correction.undoes)
+            correction = self.review.corrections[correction.undoes - 1]
         self.choose(min(correction.tracks & self.review.tracks.keys(), default=""))
         self.recalled = correction.ruling(base.version, base.timeline).edit.before
         if len(self.recalled) and not self.chosen:
             self.frame = int(self.recalled.frame[len(self.recalled) // 2])
-        return None

@@ -34,7 +34,7 @@ class Menu:
 
     def offer(self, texts: Mapping[Any, str], chosen: Any) -> None:
         self._values = {text: value for value, text in texts.items()}
-        options = (*[NOTHING] * (chosen not in texts), *self._values)
+        options = tuple(self._values) if chosen in texts else (NOTHING, *self._values)
         if self.dropdown.options != options:
             self.dropdown.options = options
         self.dropdown.value = texts.get(chosen, NOTHING)
@@ -101,7 +101,8 @@ class Drawing:
 
     def draw_splats(self) -> None:
         scenery, time_ns = self.assets.scenery, int(self.desk.review.base.timeline.times_ns[self.desk.frame])
-        if is_shown := self.panels.splats.value in (ALWAYS, *[FROM_AFAR] * (not self._is_near)):
+        when = self.panels.splats.value
+        if is_shown := when == ALWAYS or (when == FROM_AFAR and not self._is_near):
             try:
                 self.space.load_splats(scenery.stage(scenery.piece_name(time_ns)))
             except (BadInput, OSError):
@@ -117,7 +118,7 @@ class Drawing:
         desk, state = self.desk, self.desk.review.state
         line = f"{len(desk.open)} of {len(desk.order)} tracks are open. {saving}"
         lost = f"{len(state.unmatched)} corrections match no track of the model any more: see History."
-        self.panels.status.content = note(line) + note(lost * bool(state.unmatched), colour=WARNING)
+        self.panels.status.content = note(line) + note(lost if state.unmatched else "", colour=WARNING)
 
     def _controls(self) -> None:
         desk, panels, review = self.desk, self.panels, self.desk.review
@@ -193,7 +194,9 @@ class Drawing:
             (desk.new_track(category) if desk.marks else None, colours.PARTNER, True),
             (track, colours.CHOSEN, True),
         ]
-        parts = [Marks.of(each[each.frame == desk.frame], *look) for each, *look in layers if each is not None]  # type: ignore[arg-type]
+        parts = [
+            Marks.of(each[each.frame == desk.frame], colour, bold) for each, colour, bold in layers if each is not None
+        ]
         return Marks.concatenate([*parts, Marks.of(boxes, self._colours(boxes))])
 
     def _boxes(self, marks: Marks) -> None:

@@ -28,9 +28,8 @@ HELP = (
 
 
 def note(*lines: str, title: str = "", colour: str = "inherit") -> str:
-    parts = [f'<b style="font-size:1.25em">{escape(title)}</b>'] * bool(title) + [
-        escape(line) for line in lines if line
-    ]
+    parts = [f'<b style="font-size:1.25em">{escape(title)}</b>'] if title else []
+    parts += [escape(line) for line in lines if line]
     style = f"padding:0.2em 0.9em 0.6em;font-size:0.8em;line-height:1.45;overflow-wrap:anywhere;color:{colour}"
     return f'<div style="{style}">{"<br>".join(parts)}</div>' if parts else ""
 

@@ -76,7 +76,7 @@ class Tab:
             self.client.add_notification("Not done", redacted(repr(error)), color="red")
 
     def _draw(self) -> None:
-        self.drawing.draw(self._trouble or self._saving or "Reading the scene..." * self._is_new)
+        self.drawing.draw(self._trouble or self._saving or ("Reading the scene..." if self._is_new else ""))
         self._on_screen = self.desk.chosen
         if self._is_new:  # a browser that is slow to draw splats would hold the images back until it has
             time.sleep(0.4)
@@ -137,7 +137,10 @@ class Tab:
                 self._commands.put(partial(show, truth))
 
         with suppress(BadInput, OSError):  # most sources have no annotations
-            self._try(read) if is_asked_for else read()
+            if is_asked_for:
+                self._try(read)
+            else:
+                read()
 
     def _publish(self) -> None:
         def done(future: Future[str | None]) -> None:
@@ -184,14 +187,14 @@ class Tab:
         on(p.step.on_click, lambda text: self._step(1 if text == "Next" else -1))
         on(p.frame.on_update, self._go)
         on(p.queue.on_update, lambda text: self._choose(self.drawing.queue.value(text) or ""))
-        on(p.category.on_update, self._reclassify, True)
-        on(p.cut.on_click, self._cut, True)
+        on(p.category.on_update, self._reclassify, needs_track=True)
+        on(p.cut.on_click, self._cut, needs_track=True)
         on(p.partner.on_update, lambda text: setattr(self.desk, "partner", self.drawing.partners.value(text) or ""))
-        on(p.merge.on_click, self._merge, True)
+        on(p.merge.on_click, self._merge, needs_track=True)
         for control in (p.offset, p.turn, p.size, p.one_frame):
-            on(control.on_update, self._redraft, True)
-        on(self.space.handle.on_update, self._drag, True)
-        on(p.apply.on_click, self._apply, True)
+            on(control.on_update, self._redraft, needs_track=True)
+        on(self.space.handle.on_update, self._drag, needs_track=True)
+        on(p.apply.on_click, self._apply, needs_track=True)
         on(p.placing.on_update, lambda _: self.desk.marks.clear())
         on(p.add.on_click, self._add)
         on(p.history.on_update, self._recall)
@@ -202,9 +205,9 @@ class Tab:
             on(control.on_update, lambda _: None)
         on(scene.on_click(), self._click)
         on(scene.on_click(modifier="shift"), self._click)
-        p.log.on_update(_of_users(self.switch))
+        p.log.on_update(_of_users(self._switch))
 
-    async def switch(self, event: Any) -> None:
+    async def _switch(self, event: Any) -> None:
         self._commands.put(partial(self._open, event.target.value))
 
     def _ask_for_truth(self, is_wanted: bool) -> None:

@@ -115,7 +115,7 @@ class Destination:
                         f"{self.store.url(file.key)}: is in the way, and this export did not write it, or it was "
                         "changed since; move it, or export to another folder"
                     )
-                made[file.key] = [mark] * is_ours  # someone else's, even if it is the same, stays theirs
+                made[file.key] = [mark] if is_ours else []  # someone else's, even if it is the same, stays theirs
                 if found != mark:
                     known[file.key] = [mark, *filter(None, [found])]
                     due.append(file)

@@ -32,6 +32,8 @@ MAX_TILT_DEG = 2.0  # KITTI's boxes turn about the camera's y axis only, so a ca
 MAX_LEVELLED_DEG = 45.0
 DONT_CARE = "DontCare -1 -1 -10 {} -1 -1 -1 -1000 -1000 -1000 -10"
 OCCLUSION_SHARES = (0.8, 0.4)  # less of the part in the image is visible at level 1, and at level 2
+OBJECT_NAMES = ("R0_rect:", "Tr_velo_to_cam:", "Tr_imu_to_velo:")  # of a calibration's last three lines
+TRACKING_NAMES = ("R_rect", "Tr_velo_cam", "Tr_imu_velo")
 SENSOR_FILES = {"image_2": "png", "velodyne": "bin", "calib": "txt"}
 
 
@@ -60,10 +62,8 @@ class Eye:
         taken = self.taken
         if self.tilt_deg <= MAX_TILT_DEG:
             return taken
-        mount, middle = (
-            pose_from(looking(self.yaw_deg), taken.ego_from_sensor[:3, 3]),
-            [taken.width / 2, taken.height / 2],
-        )
+        mount = pose_from(looking(self.yaw_deg), taken.ego_from_sensor[:3, 3])
+        middle = [taken.width / 2, taken.height / 2]
         ray = mount[:3, :3].T @ taken.ego_from_sensor[:3, :3] @ np.linalg.solve(taken.intrinsics, [*middle, 1])
         intrinsics = taken.intrinsics.copy()
         intrinsics[:2, 2] += middle - project(taken.intrinsics, ray)[0]
@@ -78,12 +78,8 @@ class Eye:
         return cv2.warpPerspective(pixels, new @ np.linalg.inv(old), pixels.shape[1::-1], flags=cv2.INTER_CUBIC)
 
     def calibration(self, is_tracking: bool) -> bytes:
-        """Readers go by the order of the lines. The tracking benchmark names the last three otherwise."""
-        names = (
-            ("R_rect", "Tr_velo_cam", "Tr_imu_velo")
-            if is_tracking
-            else ("R0_rect:", "Tr_velo_to_cam:", "Tr_imu_to_velo:")
-        )
+        """Readers go by the order of the lines."""
+        names = TRACKING_NAMES if is_tracking else OBJECT_NAMES
         camera_from_velodyne = np.linalg.inv(self.image.ego_from_sensor) @ self.ego_from_velodyne
         lines = [(f"P{number}:", self.image.intrinsics @ np.eye(3, 4)) for number in range(4)]
         lines += zip(
@@ -202,10 +198,8 @@ class Kitti(Format):
         self, boxes: Boxes, accepted: ndarray, visible: ndarray, image: Image, ego_from_camera: Pose
     ) -> list[tuple[int, str, str]]:
         """The track, the object label and the tracking label of each box in the image. Readers want DontCare last."""
-        whole, camera_from_ego = (
-            outlines(sevens(boxes), image.intrinsics, ego_from_camera),
-            np.linalg.inv(ego_from_camera),
-        )
+        whole = outlines(sevens(boxes), image.intrinsics, ego_from_camera)
+        camera_from_ego = np.linalg.inv(ego_from_camera)
         clipped = whole.clip(0, [image.width - 1, image.height - 1] * 2)
         areas, whole_areas = ((box[:, 2:] - box[:, :2]).prod(axis=1) for box in (clipped, whole))
         centre_m = transform(camera_from_ego, boxes.centre_m)

@@ -220,9 +220,8 @@ class NuScenes(Format):
         rows.scene.update(description=f"{version.log_id}, model-labelled", log_id=version.log_id)
         rows.scene.update(version_id=version.version_id)
         facts.update(map=None, mini=False)
-        if isinstance(
-            source := self.published.source(version, frame_rate_hz=SWEEP_RATE_HZ, image_rate_hz=0), NuScenesSource
-        ):
+        source = self.published.source(version, frame_rate_hz=SWEEP_RATE_HZ, image_rate_hz=0)
+        if isinstance(source, NuScenesSource):
             tables, samples = source.scene(version.origin.log_id)
             facts.update(mini=tables.version == "v1.0-mini")
             with suppress(BadInput, KeyError):
@@ -244,7 +243,8 @@ class NuScenes(Format):
             own = {name.decode(): body for name, _, body in (line.partition(b" ") for line in data.split(b"\n"))}
             yield File(f"{POSES}/{plain(names[log_id], 200)}_pose.json", b"[%s]" % own.pop(POSES))
             for name, body in own.items():
-                parts[name] += [body] * bool(body)
+                if body:
+                    parts[name].append(body)
         rows = {
             name: list({row["token"]: row for row in json.loads(b"[%s]" % b",".join(parts.pop(name, [])))}.values())
             for name in SHARED_ROWS

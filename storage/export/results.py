@@ -12,7 +12,7 @@ from ...models.scene import Boxes
 from ...models.taxonomy import ATTRIBUTES
 from ..errors import BadInput
 from ..records import Version
-from ..sources.nuscenes_boxes import rows_from_boxes
+from ..sources.nuscenes_boxes import rows_from_boxes, submission_meta
 from .base import Format
 from .destination import File, Record
 from .nuscenes_writer import CATEGORY_NAMES, Row
@@ -68,8 +68,7 @@ class Results(Format):
         check_tokens(records)
         if left_out := sorted({name for record in records for name in record.facts["left_out"]}):
             self.notes.append(f"Left out, as nuScenes does not score them: {', '.join(left_out)}")
-        meta = {f"use_{kind}": any(record.facts[kind] for record in records) for kind in ("camera", "lidar")}
-        meta |= {"use_radar": False, "use_map": False, "use_external": True}
+        meta = submission_meta(*(any(record.facts[kind] for record in records) for kind in ("camera", "lidar")))
         parts = [self.to.store.read(self.to.part_key(record.log_id)).split(b"\n") for record in records]
         for number, task in enumerate(TASK_CLASSES):
             body = b",".join(part[number] for part in parts)

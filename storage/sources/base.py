@@ -28,6 +28,7 @@ from .confined import confine
 from .dates import date_in
 from .options import Sampling, SourceSettings
 
+IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "BMP")
 MAX_IMAGE_PIXELS = 64_000_000
 MAX_CAPTURE_BYTES = 256 << 20
 MAX_POINTS = 10_000_000  # in one sweep
@@ -109,7 +110,7 @@ def day_of(time_ns: int) -> date | None:
 def decode_picture(name: str, data: bytes, width: int, height: int) -> PIL.Image.Image:
     """The size is checked before any pixel is decoded."""
     try:
-        picture = PIL.Image.open(io.BytesIO(data), formats=("JPEG", "PNG", "WEBP", "BMP"))
+        picture = PIL.Image.open(io.BytesIO(data), formats=IMAGE_FORMATS)
         if picture.size != (width, height):
             raise BadInput(f"{name}: {picture.width}x{picture.height} pixels, but calibrated for {width}x{height}")
         picture.load()

@@ -57,3 +57,7 @@ def rows_from_boxes(log: DriveLog, boxes: Boxes) -> list[dict[str, Any]]:
         "velocity": np.einsum("nij,nj->ni", world_from_ego[:, :2, :2], boxes.velocity_mps),
     }
     return [{name: column[i].tolist() for name, column in columns.items()} for i in range(len(boxes))]
+
+
+def submission_meta(camera: bool, lidar: bool) -> dict[str, bool]:
+    return {"use_camera": camera, "use_lidar": lidar, "use_radar": False, "use_map": False, "use_external": True}

@@ -189,6 +189,22 @@ def test_forgetting_removes_everything_of_a_log(archive, label, tiny_detector, c
     assert [member["log_id"] for member in json.loads(root.read("out/snapshots/all.json"))["logs"]] == ["sim-2"]
 
 
+def test_forgetting_takes_the_logs_own_evaluations(own_output, cli):
+    def report(log_id):
+        return json.dumps({"versions": {log_id: "a version"}})
+
+    tracks = json.dumps({"results": {"a frame": [{"tracking_id": "sim-1/0"}]}})
+    ours = {"scenes.json": report("sim-1"), "scene-sim-1.jpg": "its photos", "tracking.json": tracks}
+    others = {"metrics.json": report("sim-2"), "detection.json": "{}", "scene-sim-2.jpg": "its photos"}
+    folder = open_store(own_output / "evaluation")
+    for name, text in (ours | others).items():
+        folder.write(name, text.encode())
+    assert cli("forget", own_output, "--log", "sim-1", "--yes")[0] == 0
+    assert folder.walk().keys() == others.keys()
+    assert cli("forget", own_output, "--log", "sim-2", "--yes")[0] == 0
+    assert not folder.walk()
+
+
 def test_forgetting_asks_at_a_terminal(own_output, cli, monkeypatch):
     for answer, status in (("y\n", 2), ("Forget\n", 0)):
         monkeypatch.setattr("sys.stdin", typed := io.StringIO(answer))

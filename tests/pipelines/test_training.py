@@ -11,9 +11,10 @@ from splatlabel.models.denoiser.config import PRESETS
 from splatlabel.models.sim import simulate, teaching
 from splatlabel.models.sim.teaching import lesson
 from splatlabel.pipelines.cli import main
+from splatlabel.pipelines.training.cores import on_all_cores
 from splatlabel.pipelines.training.denoiser import lessons, loop
 from splatlabel.pipelines.training.denoiser.examples import Examples, examples_of
-from splatlabel.pipelines.training.lifter import lifter_examples, train_lifters
+from splatlabel.pipelines.training.lifter import fit_lifters, lifter_examples
 
 TINY = "--preset", "tiny", "--steps", "4", "--batch", "8"
 
@@ -62,12 +63,12 @@ def test_the_loss_falls_and_a_run_that_is_cut_off_goes_on(examples, tmp_path, mo
 def test_each_lifter_learns_which_places_are_right(kind, seed):
     examples = lifter_examples(lesson(seed))
     features, right, _ = (np.concatenate(column) for column in zip(*examples, strict=True))
-    said = getattr(train_lifters(examples, 150), kind)(torch.from_numpy(features))[:, 0].detach().numpy() > 0
+    said = getattr(fit_lifters(examples, 150), kind)(torch.from_numpy(features))[:, 0].detach().numpy() > 0
     assert np.mean(said == right) > max(0.85, 1.05 - right.mean())
 
 
 def test_work_on_all_cores_keeps_its_order():
-    assert list(lessons.on_all_cores(abs, [-1, -2])) == [1, 2]
+    assert list(on_all_cores(abs, [-1, -2])) == [1, 2]
 
 
 def test_simulation_trains_weights_that_label(archive, label, tmp_path, capsys, monkeypatch):
@@ -82,6 +83,13 @@ def test_simulation_trains_weights_that_label(archive, label, tmp_path, capsys, 
     assert "holds a run with another joint" in capsys.readouterr().err
 
 
+def test_weights_that_no_run_wrote_are_not_replaced(tmp_path, cli):
+    (tmp_path / "weights.safetensors").write_bytes(b"a user's own")
+    status, text = cli("train", "denoiser", "--out", tmp_path, "--drives", 1, *TINY)
+    assert (status, "holds the weights of another run" in text) == (2, True)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"a user's own"]
+
+
 def test_a_users_logs_train_a_model_that_reads_images(archive, label, tmp_path):
     from transformers import BitImageProcessor, Dinov2Config, Dinov2Model
 
@@ -89,12 +97,8 @@ def test_a_users_logs_train_a_model_that_reads_images(archive, label, tmp_path):
     Dinov2Model(config).save_pretrained(tmp_path / "encoder")
     BitImageProcessor().save_pretrained(tmp_path / "encoder")
     source = "--source", str(archive), "--log", "sim-1", "--detections", str(archive.detections)
-    assert (
-        main(
-            ["train", "denoiser", "--out", str(tmp_path), *source, "--image-encoder", str(tmp_path / "encoder"), *TINY]
-        )
-        == 0
-    )
+    encoder = "--image-encoder", str(tmp_path / "encoder")
+    assert main(["train", "denoiser", "--out", str(tmp_path), *source, *encoder, *TINY]) == 0
     (path,) = (tmp_path / "examples").rglob("*.safetensors")
     assert Examples.load(path).evidence.image.std(0).min() > 0
     settings = {"denoiser": {"mode": "joint", "weights": str(tmp_path / "weights.safetensors")}}
@@ -108,19 +112,8 @@ def test_two_workers_fine_tune_on_ray_train(archive, tmp_path):
     save_network(Network(replace(PRESETS["tiny"], joint=False)), start := tmp_path / "start.safetensors")
     source = "--source", archive.root, "--log", "sim-1", "--detections", archive.detections, "--start", start
     program = "import sys; from splatlabel.pipelines.cli import main; sys.exit(main())"
-    command = [
-        sys.executable,
-        "-c",
-        program,
-        "train",
-        "denoiser",
-        "--out",
-        tmp_path / "run",
-        *source,
-        "--workers",
-        "2",
-        *TINY,
-    ]
+    options = "--out", tmp_path / "run", *source, "--workers", "2", *TINY
+    command = [sys.executable, "-c", program, "train", "denoiser", *options]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
     assert [row["step"] for row in curves(tmp_path / "run")] == [4]

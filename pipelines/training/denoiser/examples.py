@@ -96,10 +96,8 @@ def examples_of(
         stages += [slots for slots, _ in islice(drafter.trajectory(draft, stages[0]), later_step)][-1:]
     stages.append(shaken(stages[-1], draft.times_s, np.random.default_rng(len(truth))))
     # Between keyframes, a source has no labels.
-    labelled, images = (
-        np.array([frame.is_key or lesson.surface is not None for frame in lesson.log.frames]),
-        dict[str, torch.Tensor](),
-    )
+    labelled = np.array([frame.is_key or lesson.surface is not None for frame in lesson.log.frames])
+    images = dict[str, torch.Tensor]()
     parts = []
     for stage in stages:
         slots = Slots.join(list(stage[labelled[stage.frame]].tracks()), stage)

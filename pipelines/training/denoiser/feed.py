@@ -31,9 +31,8 @@ class _Stream(IterableDataset[Item]):
         # Vehicles are the hardest to place, so their windows come up more often. The choice does not look at the
         # truth, and so leaves the confidence calibrated.
         small = evidence.anchor[windows[:, 0], 3] < _SHORTEST_VEHICLE_M
-        empty = ((evidence.num_patches[windows] * (windows >= 0)).sum(1) < 2) & (
-            evidence.rows[windows[:, 0], HAS_LIDAR] > 0
-        )
+        has_lidar = evidence.rows[windows[:, 0], HAS_LIDAR] > 0
+        empty = has_lidar & ((evidence.num_patches[windows] * (windows >= 0)).sum(1) < 2)
         windows = windows[(rng.random(len(windows)) < 0.5 ** (1 * small + empty)) | (len(windows) < 4 * self.size)]
         return np.asarray(windows[: len(windows) // self.size * self.size or None])
 
@@ -52,7 +51,7 @@ class _Stream(IterableDataset[Item]):
 def feed(examples: Examples, size: int, seed: list[int], device: torch.device) -> Iterator[Item]:
     """A CPU gets windows of like length together, which saves padding. A GPU gets mixed ones, from other processes."""
     on_gpu = device.type == "cuda"
-    packers = min(torch.get_num_threads(), _MOST_PACKERS) * on_gpu
+    packers = min(torch.get_num_threads(), _MOST_PACKERS) if on_gpu else 0
     loader = DataLoader(_Stream(examples, size, seed, not on_gpu), None, num_workers=packers, pin_memory=on_gpu)
     for batch, target, bodies in loader:
         yield batch.to(device), target.to(device), bodies.to(device, non_blocking=True)

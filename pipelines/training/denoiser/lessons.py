@@ -35,16 +35,14 @@ def image_encoder(name: str | None) -> "ImageEncoder | None":
 
 
 @cache
-def _drafter(weights: Path) -> Denoiser:
-    return Denoiser("joint", torch.device("cpu"), weights)
+def _drafter(weights: Path | None) -> Denoiser | None:
+    return Denoiser("joint", torch.device("cpu"), weights) if weights else None
 
 
 def _simulate(folder: Path, drafter: Path | None, encoder: str | None, seed: int) -> Path:
     path = folder / f"sim-{seed}.safetensors"
     if not path.exists():
-        examples = examples_of(
-            lesson(seed), _drafter(drafter) if drafter else None, 1 + seed % 2, image_encoder(encoder)
-        )
+        examples = examples_of(lesson(seed), _drafter(drafter), 1 + seed % 2, image_encoder(encoder))
         if examples:
             examples.save(path)
     return path
@@ -78,12 +76,8 @@ def source_examples(
                     raise
                 yield Outcome(job.log_id, "skipped", str(error))
                 continue
-            examples = examples_of(
-                Lesson(log, detections, truth, user_boxes),
-                _drafter(drafter) if drafter else None,
-                1 + number % 2,
-                image_encoder(encoder),
-            )
+            taught = Lesson(log, detections, truth, user_boxes)
+            examples = examples_of(taught, _drafter(drafter), 1 + number % 2, image_encoder(encoder))
             if examples is None:
                 yield Outcome(job.log_id, "skipped", "has no annotated object of the model's classes")
                 continue

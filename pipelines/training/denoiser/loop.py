@@ -1,6 +1,5 @@
 """The two training stages: the autoencoders, and then the denoiser in their frozen latent spaces."""
 
-import json
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from ....models.denoiser.flow import add_noise, pure_without_lidar, training_lev
 from ....models.denoiser.network import Latents, Network
 from ....models.denoiser.objective import losses
 from ....models.denoiser.windows import cut_windows
+from ..folder import STATE_FILE, WEIGHTS_FILE, add_to_curves
 from ..state import load_state, save_state
 from .examples import Examples
 from .feed import feed
@@ -101,7 +101,7 @@ def train(
     From the weights in `start`, only the denoiser is trained.
     """
     torch.manual_seed(0)
-    device, state_path, first_step = worker.device, folder / "state.safetensors", 0
+    device, state_path, first_step = worker.device, folder / STATE_FILE, 0
     network = Network(architecture).to(device)
     if start:
         network.load_state_dict(load_network(start, device).state_dict())
@@ -130,24 +130,21 @@ def train(
         parts = losses(batch, target, clean, model(batch, add_noise(clean, sigma), sigma), architecture.joint)
         torch.stack(list(parts.values())).sum().backward()
         nn.utils.clip_grad_norm_(network.parameters(), 2.0, foreach=True)
+        rate = schedule.learning_rate * min((step + 1) / 60, 1, 1.4 * (1 - progress) + 0.01)
         for optimiser in optimisers:
-            optimiser.param_groups[0]["lr"] = schedule.learning_rate * min(
-                (step + 1) / 60, 1, 1.4 * (1 - progress) + 0.01
-            )
+            optimiser.param_groups[0]["lr"] = rate
             optimiser.step()
             optimiser.zero_grad()
         for name, value in parts.items():
             totals[name].append(value.detach())
         if (step + 1) % _LOG_EVERY == 0 or step + 1 == schedule.steps:
-            figures = {"step": step + 1, "seconds": round(time.monotonic() - started)} | {
-                name: round(torch.stack(values).mean().item(), 4) for name, values in totals.items()
-            }
+            means = {name: round(torch.stack(values).mean().item(), 4) for name, values in totals.items()}
+            figures = {"step": step + 1, "seconds": round(time.monotonic() - started)} | means
             totals.clear()
             worker.report(figures)
             if worker.rank == 0:
-                with (folder / "curves.jsonl").open("a") as curves:
-                    print(json.dumps(figures), file=curves)
+                add_to_curves(folder, figures)
         if worker.rank == 0 and (time.monotonic() - saved > _SAVE_EVERY_S or step + 1 == schedule.steps):
             save_state(state_path, network, optimisers, step + 1)
-            save_network(network, folder / "weights.safetensors")
+            save_network(network, folder / WEIGHTS_FILE)
             saved = time.monotonic()

@@ -4,7 +4,7 @@ import json
 import os
 import time
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from itertools import count, islice
@@ -30,10 +30,11 @@ from ....storage.hub import model_folder, weights_of
 from ....storage.viewpoints import Viewpoints
 from ...detection import detect_frames
 from ..curves import plot_curves
+from ..folder import CURVES_FILE, RUN_FILE, STATE_FILE, WEIGHTS_FILE, print_figures
 from .clips import Clips, Draw
-from .trainer import CURVES_FILE, STATE_FILE, WEIGHTS_FILE, Recipe, Trainer
+from .trainer import Recipe, Trainer
 
-RUN_FILE, VALIDATION_FILE, FORMAT_VERSION = "run.json", "validation.json", 1
+VALIDATION_FILE, FORMAT_VERSION = "validation.json", 1
 _REPORT_EVERY, _FEWEST_REPORTS, _SAVE_EVERY_S = 50, 10, 120.0
 _SURVEYED_FRAMES = 2000
 
@@ -119,10 +120,6 @@ def _settle(args: Namespace, backbone: str, labels: DriveDataset) -> dict[str, A
     return run
 
 
-def _print(figures: Mapping[str, float]) -> None:
-    print(*(f"{name} {value:.5g}" for name, value in figures.items()), sep="  ", flush=True)
-
-
 def _train(trainer: Trainer, batches: _Batches, steps: int, loaders: int) -> None:
     keys = islice(_keys(trainer.clips(), list(batches.frames.spans.values())), trainer.done, steps)
     loader = DataLoader(batches, None, sampler=keys, num_workers=loaders, pin_memory=bool(trainer.stream))
@@ -134,7 +131,7 @@ def _train(trainer: Trainer, batches: _Batches, steps: int, loaders: int) -> Non
         trainer.step(batch, draw, (trainer.done + 0.5) / steps)
         is_due = time.monotonic() - saved > _SAVE_EVERY_S
         if is_due or trainer.done % every == 0 or trainer.done == steps:
-            _print(trainer.report())  # which fails before weights that are not finite replace good ones
+            print_figures(trainer.report())  # which fails before weights that are not finite replace good ones
         if is_due:
             trainer.save()
             saved = time.monotonic()
@@ -152,7 +149,7 @@ def _validate(network: Network, frames: DriveDataset, cameras: int, folder: Path
     figures = {name: None if isinstance(v, float) and np.isnan(v) else v for name, v in figures.items()}
     (folder / VALIDATION_FILE).write_text(json.dumps({"format_version": FORMAT_VERSION} | figures, indent=1))
     print("Against the accepted labels of the logs that were kept apart:")
-    _print({name: value for name, value in (figures | figures["ap"]).items() if isinstance(value, float)})
+    print_figures({name: value for name, value in (figures | figures["ap"]).items() if isinstance(value, float)})
 
 
 def train_detector(args: Namespace) -> None:

@@ -25,15 +25,17 @@ from ....storage.digest import digest
 from ....storage.errors import BadInput, reading
 from ....storage.hub import pin_model
 from ....storage.sources import Source, open_source
-from ...memory import keep_freed_memory
+from ...labeling.discovery import named_logs
+from ...runners.memory import keep_freed_memory
 from ...scratch import scratch_folder
 from ...settings import Settings, load_settings
 from ...stages.ingest import check_captures, check_geometry, spool_for, take_inventory, without_lost
 from ..curves import plot_curves
+from ..folder import RUN_FILE, STATE_FILE, WEIGHTS_FILE, add_to_curves, print_figures, refuse_other_weights
 from ..state import load_state, save_state
 from .footage import held_out, read_lesson, write_footage
 
-RUN_FILE, STATE_FILE, WEIGHTS_FILE, FORMAT_VERSION = "run.json", "state.safetensors", "weights.safetensors", 1
+FORMAT_VERSION = 1
 SAVE_EVERY_S = 120.0
 _REPORT_EVERY, _FEWEST_REPORTS, _MOST_HELD_OUT = 500, 8, 48
 _WARM_UP_STEPS = 30
@@ -50,8 +52,7 @@ def _settle(folder: Path, run: dict[str, Any]) -> None:
             earlier = dict(json.loads(record.read_bytes()))
             if changed := [name for name in run if earlier.get(name) != run[name]]:
                 raise ValueError(f"holds a run that differs in its {changed[0].replace('_', ' ')}; name another folder")
-    elif (folder / WEIGHTS_FILE).exists() or (folder / STATE_FILE).exists():
-        raise BadInput(f"{folder}: holds the weights of another run; name another folder")
+    refuse_other_weights(folder)
     (folder / "footage").mkdir(parents=True, exist_ok=True)
     record.write_text(json.dumps(run, indent=1))
 
@@ -100,21 +101,12 @@ class Trainer:
         return torch.cat(errors).mean().item()
 
 
-def _report(folder: Path, figures: dict[str, float]) -> None:
-    print(*(f"{name} {value:.4g}" for name, value in figures.items()), sep="  ", flush=True)
-    with (folder / "curves.jsonl").open("a") as curves:
-        print(json.dumps({name: None if np.isnan(value) else value for name, value in figures.items()}), file=curves)
-
-
 def _images(args: Namespace, backbone: dict[str, Any]) -> tuple[list[Image], list[Image]]:
     """Those to train on, and those that are held out."""
-    settings = load_settings(args.config, overrides={"sampling": {"sensors": args.sensors}} if args.sensors else None)
+    settings = load_settings(args.config, overrides={"sampling": {"sensors": args.sensors}})
     source = open_source(args.source, settings.sampling, settings.source)
-    known = source.log_ids()
-    if unknown := [log_id for log_id in args.log if log_id not in known]:
-        raise BadInput(f"{source.address}: has no log {unknown[0]}")
     options = {name: vars(args)[name] for name in ("steps", "learning_rate", "megapixels")}
-    log_ids, sampling = sorted(set(args.log or known)), settings.sampling.model_dump()
+    log_ids, sampling = sorted(named_logs(source, settings, args.log)[0]), settings.sampling.model_dump()
     _settle(args.out, options | {"backbone": backbone, "sampling": sampling, "logs": log_ids})
     parts: tuple[list[Image], list[Image]] = [], []
     for log_id in log_ids:
@@ -149,7 +141,9 @@ def train_gaussians(args: Namespace) -> None:
             totals[name].append(value)
         if step % every == 0 or step in (1, args.steps):
             figures = {name: float(np.mean(totals.pop(name, np.nan))) for name in LOSSES}
-            _report(folder, {"step": step} | figures | {"held-out depth error": trainer.depth_error(held)})
+            figures = {"step": step} | figures | {"held-out depth error": trainer.depth_error(held)}
+            print_figures(figures)
+            add_to_curves(folder, figures)
         if step == args.steps or time.monotonic() - saved > SAVE_EVERY_S:
             save_gaussian_network(folder / WEIGHTS_FILE, network, pinned)
             save_state(state, network.head, [trainer.optimiser], step)

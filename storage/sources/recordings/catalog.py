@@ -76,7 +76,7 @@ def recordings_in(folder: str, files: Mapping[str, Stamp], join_splits: bool) ->
     """`files` are those directly in the folder, by name. `folder` is empty or ends in a slash."""
 
     def recording(log_id: str, parts: list[str], metadata: bool = False, unfinished: str = "") -> Recording:
-        own = {folder + file: files[file] for file in parts + [METADATA] * metadata}
+        own = {folder + file: files[file] for file in ([*parts, METADATA] if metadata else parts)}
         unfinished = unfinished or _unfinished(parts, files, len(parts) > 1)
         keys = tuple(folder + part for part in parts)
         return Recording(log_id, keys, own, folder + METADATA if metadata else None, unfinished)

@@ -9,7 +9,7 @@ import PIL.Image
 from jaxtyping import UInt8
 from numpy import ndarray
 
-from ..base import decode_picture
+from ..base import IMAGE_FORMATS, decode_picture
 
 # The order of each plain encoding's channels. cv_bridge writes OpenCV's own types as they are, so blue comes first.
 CHANNELS = {"rgb": "rgb", "bgr": "bgr", "rgba": "rgba", "bgra": "bgra", "mono": "y", "uc1": "y", "uc3": "bgr"}
@@ -28,7 +28,7 @@ def image_size(message: Any) -> tuple[int, int]:
     if hasattr(message, "encoding"):
         return message.width, message.height
     try:
-        return PIL.Image.open(io.BytesIO(message.data), formats=("JPEG", "PNG", "WEBP", "BMP")).size
+        return PIL.Image.open(io.BytesIO(message.data), formats=IMAGE_FORMATS).size
     except PIL.Image.DecompressionBombError as error:
         raise ValueError(str(error)) from error
     except (OSError, SyntaxError) as error:

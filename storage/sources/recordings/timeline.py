@@ -48,7 +48,8 @@ def _with_rate(times_ns: ndarray, keys: ndarray, rate_hz: float) -> Int[ndarray,
 def _moments(device: Device, sampling: Sampling, rate_hz: float) -> dict[int, bool]:
     """The times of the frames that a device would lead, and whether each is a keyframe."""
     keys = _keyframes(device.times_ns, rate_hz)
-    used = _with_rate(device.times_ns, keys, max(sampling.frame_rate_hz * (not device.optics), sampling.image_rate_hz))
+    wanted_hz = sampling.image_rate_hz if device.optics else max(sampling.frame_rate_hz, sampling.image_rate_hz)
+    used = _with_rate(device.times_ns, keys, wanted_hz)
     return dict(zip(device.times_ns[used].tolist(), np.isin(used, keys).tolist(), strict=True))
 
 

@@ -24,13 +24,15 @@ MAX_POSE_GAP_NS = 1_100_000_000
 POSE_MARGIN_NS = 120_000_000  # how far before the first pose, or after the last, a capture may lie
 REACH_NS = 250_000_000  # that, and a sweep
 MAX_DEPTH = 100
+MAX_LISTED = 12
 
 Route = list[tuple[tuple[str, str], bool]]  # parent and child of each step, and whether it leads to the child
 
 
-def listed(names: Iterable[str], most: int = 12) -> str:
+def listed(names: Iterable[str]) -> str:
     ordered = sorted(names)
-    return ", ".join(ordered[:most]) + f" and {len(ordered) - most} more" * (len(ordered) > most) or "none"
+    more = f" and {len(ordered) - MAX_LISTED} more" if len(ordered) > MAX_LISTED else ""
+    return ", ".join(ordered[:MAX_LISTED]) + more or "none"
 
 
 class Link:
