@@ -52,7 +52,7 @@ class Bench:
     def vehicles(self, index, image):
         """The outlines of the accepted ones whose centre is in the image, hidden or not."""
         boxes = self.labelled.standard_boxes()[(self.labelled.boxes.frame == index) & self.labelled.accepted]
-        pose = np.linalg.inv(self.labelled.log.frames[index].world_from_ego) @ image.world_from_sensor
+        pose = self.labelled.log.frames[index].ego_from(image)
         pixels, depth_m = project(image.intrinsics, transform(np.linalg.inv(pose), boxes.centre_m))
         size = [image.width, image.height]
         is_in_view = (depth_m > 0) & (depth_m < RANGE_M) & (pixels >= 0).all(1) & (pixels < size).all(1)

@@ -80,7 +80,7 @@ def landmarks(log: DriveLog, seen: list[Scan], truth: Boxes | None) -> None:
             error, hit, speed = errors[np.arange(len(own)), best], returns[near[:, 0]], np.full(len(own), -1.0)
             if truth is not None:
                 boxes = truth[truth.frame == index]
-                hit = transform(np.linalg.inv(frame.world_from_ego) @ view.image.world_from_sensor, hit)
+                hit = transform(frame.ego_from(view.image), hit)
                 owner = containment(hit, boxes.centre_m, boxes.size_m + 0.1, boxes.yaw_rad).owner
                 speed = np.append(np.nan_to_num(np.hypot(*boxes.velocity_mps.T)), -1)[owner]
             share = error / np.linalg.norm(returns[near[:, 0]], axis=1)

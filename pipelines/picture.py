@@ -43,8 +43,7 @@ def ego_points(log: DriveLog, frame: Frame) -> ndarray:
     parts = [np.zeros((0, 3))]
     for sweep in frame.sweeps:
         with suppress(BadInput):
-            ego_from_sensor = np.linalg.inv(frame.world_from_ego) @ sweep.world_from_sensor
-            parts.append(transform(ego_from_sensor, log.sensors.points(sweep).xyz_m))
+            parts.append(transform(frame.ego_from(sweep), log.sensors.points(sweep).xyz_m))
     return np.concatenate(parts)
 
 

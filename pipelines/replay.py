@@ -63,7 +63,7 @@ class Replay:
         """In that frame's ego frame."""
         log, parts = self._readable(), [np.zeros((0, 3), np.float32)]
         for sweep in log.frames[index].sweeps:
-            ego_from_sensor = np.linalg.inv(log.frames[index].world_from_ego) @ sweep.world_from_sensor
+            ego_from_sensor = log.frames[index].ego_from(sweep)
             parts.append(transform(ego_from_sensor.astype(np.float32), log.sensors.points(sweep).xyz_m))
         return np.concatenate(parts)
 

@@ -136,9 +136,9 @@ class LogSamples:
     def calibration(self, number: int) -> Sample:
         """A camera that lost its image stands where it is mounted."""
         frame = self.log.frames[number]
-        taken, ego_from_world = {image.sensor: image for image in frame.images}, np.linalg.inv(frame.world_from_ego)
+        taken = {image.sensor: image for image in frame.images}
         images = [taken.get(name, usual) for name, usual in self.rig.items()]
-        poses = [ego_from_world @ i.world_from_sensor if i.sensor in taken else i.ego_from_sensor for i in images]
+        poses = [frame.ego_from(i) if i.sensor in taken else i.ego_from_sensor for i in images]
         intrinsics = [resized_intrinsics(image.intrinsics, (image.width, image.height), self.size) for image in images]
         return {
             "cameras": list(self.rig),
@@ -171,7 +171,7 @@ class LogSamples:
 
     def _points(self, frame: Frame, sweep: Sweep) -> Float[ndarray, "n 5"]:
         points = self.log.sensors.points(sweep)
-        pose = (np.linalg.inv(frame.world_from_ego) @ sweep.world_from_sensor).astype(np.float32)
+        pose = frame.ego_from(sweep).astype(np.float32)
         after_s = points.offset_s + np.float32((sweep.timestamp_ns - frame.timestamp_ns) / 1e9)
         xyz_m = pose[:3, :3] @ points.xyz_m.T + pose[:3, 3:]
         return np.stack([*xyz_m, points.intensity, after_s], axis=1, dtype=np.float32)

@@ -97,7 +97,7 @@ def sightings(
     """`visibility.probe` for each image, with the depth of the frame's points if it has any."""
     plane = ground_plane(points_m)
     for image in images:
-        pose, size = np.linalg.inv(frame.world_from_ego) @ image.world_from_sensor, (image.width, image.height)
+        pose, size = frame.ego_from(image), (image.width, image.height)
         disparity = None
         if len(points_m) and len(boxes):
             width, height = size_with(_DEPTH_PIXELS, size, may_grow=True)

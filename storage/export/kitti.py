@@ -169,7 +169,7 @@ class Kitti(Format):
             )
         points, ego_from_world = merged_points(log, frame, frame.world_from_ego), np.linalg.inv(frame.world_from_ego)
         xyz_m = transform(np.linalg.inv(ego_from_world @ image.world_from_ego @ eye.ego_from_velodyne), points.xyz_m)
-        plane, pose = ground_plane(points.xyz_m), ego_from_world @ image.world_from_sensor
+        plane, pose = ground_plane(points.xyz_m), frame.ego_from(image)
         if not len(points) and len(boxes := labelled.boxes):
             plane[3] = -np.median(boxes.centre_m[:, 2] - boxes.size_m[:, 2] / 2)
         ((is_inside, is_visible),) = sightings(frame, [image], labelled.boxes[here], points.xyz_m)

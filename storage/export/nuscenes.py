@@ -128,7 +128,7 @@ class NuScenes(Format):
             file = original(log, own, key, self.options.copy)
         else:
             file = File(key, encode_sweep(points))
-        return sweep, file, transform(np.linalg.inv(frame.world_from_ego) @ sweep.world_from_sensor, points.xyz_m)
+        return sweep, file, transform(frame.ego_from(sweep), points.xyz_m)
 
     def _padding(self, log_id: str, frame: Frame, rig: Mapping[str, Image], made: Pictures) -> None:
         """`rig` is by channel. A camera that it lacks is like the others, and looks where nuScenes' does."""

@@ -127,7 +127,7 @@ class Rerig(NuScenes):
         boxes, made = labelled.boxes[here], Pictures(np.zeros(0))
         visible = np.zeros((len(boxes), PROBES), bool)
         for image in self.images(labelled, frame):
-            pose, channel = np.linalg.inv(frame.world_from_ego) @ image.world_from_sensor, named[image.sensor]
+            pose, channel = frame.ego_from(image), named[image.sensor]
             cause = _blocked(pose[:3, 3], boxes[labelled.accepted[here]], points_m)
             shot = None if cause else self.shoot(frame, image)
             share = round(float(shot.unseen.mean()), 4) if shot else 1.0
