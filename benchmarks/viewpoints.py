@@ -28,7 +28,7 @@ from splatlabel.models.reference.optics import picked
 from splatlabel.models.reference.scoring import score
 from splatlabel.models.taxonomy import CLASSES
 from splatlabel.pipelines.cli.train import image_size
-from splatlabel.pipelines.stages.reconstruct import keep_freed_memory
+from splatlabel.pipelines.runners.memory import keep_freed_memory
 from splatlabel.pipelines.training.detector.run import pretrained_resnet
 from splatlabel.pipelines.training.detector.trainer import Recipe, Trainer
 

@@ -15,7 +15,7 @@ from .partitions import logs
 from .reporting import NIGHTLY_TAG
 from .resources import Labeler, plain_failures
 
-DUE = "logs_to_label"
+DUE = "bytes_by_log"
 LOGS_LISTED = 200
 
 label_logs = define_asset_job("label_logs", [labeling], description="Label the chosen partitions")

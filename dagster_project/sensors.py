@@ -81,7 +81,7 @@ def launch_planned(context: RunStatusSensorContext) -> Iterator[RunRequest]:
     }
     resources = {name: config for name, config in plan.run_config.items() if name == "resources"}  # as launched
     keys = logs.get_partition_keys(dynamic_partitions_store=context.instance)
-    for number, batch in enumerate(range_tags(keys, set(due.value if due else ()))):
+    for number, batch in enumerate(range_tags(keys, due.value if due else {})):
         yield RunRequest(f"{plan.run_id}/{number}", resources, tags=tags | batch)
 
 

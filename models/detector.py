@@ -4,7 +4,9 @@ Its boxes are cached. Raise `scene.DETECTOR_VERSION` with any change that makes 
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import pairwise
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -46,14 +48,27 @@ def run_in(module: nn.Module, dtype: torch.dtype) -> None:
     module.register_forward_hook(lambda _, __, result: cast(result, torch.float32))
 
 
+def pretrained(kind: Any, model: str) -> Any:
+    """Of one of transformers' classes, without its report. It reads only safetensors, and none may be absent."""
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    network, report = kind.from_pretrained(model, use_safetensors=True, output_loading_info=True)
+    if absent := sorted(report["missing_keys"]):
+        raise ValueError(f"{model} has no weights for {absent[0]}")
+    return network.eval()
+
+
 class Detector:
+    """Threads may call it at once. They prepare their images side by side, and take turns on a GPU."""
+
     def __init__(self, model: str, device: torch.device) -> None:
-        """Load a hub id or a folder. Only safetensors weights are read."""
         from transformers import AutoImageProcessor, AutoModelForObjectDetection  # seconds, which a warm cache saves
 
-        self.device = device
+        self.device, self._turn = device, Lock() if device.type == "cuda" else nullcontext()
         self.processor = AutoImageProcessor.from_pretrained(model)
-        self.network = AutoModelForObjectDetection.from_pretrained(model, use_safetensors=True).eval()
+        self.network = pretrained(AutoModelForObjectDetection, model)
         _fold_norms(self.network)
         self.network.to(device, memory_format=torch.channels_last)
         # The heads stay in float32: the 8 bits of bfloat16 would move the edges of boxes by several pixels.
@@ -70,7 +85,8 @@ class Detector:
         """Detect in a batch of images of one size."""
         inputs = self.processor(images=list(images), return_tensors="pt", input_data_format="channels_last")
         inputs["pixel_values"] = inputs["pixel_values"].contiguous(memory_format=torch.channels_last)
-        outputs = self.network(**inputs.to(self.device))
+        with self._turn:
+            outputs = self.network(**inputs.to(self.device))
         sizes = [image.shape[:2] for image in images]
         results = self.processor.post_process_object_detection(outputs, threshold=MIN_SCORE, target_sizes=sizes)
         return [self._ours(result, *size) for result, size in zip(results, sizes, strict=True)]

@@ -167,9 +167,9 @@ class Plan:
                 step = failure(name, error)
             yield step
 
-    def due(self) -> list[str]:
-        """The logs that a run would have to look at."""
-        return [name for name in self.log_ids if not self._settled(name)]
+    def due(self) -> dict[str, int]:
+        """The logs that a run would have to look at, with their bytes."""
+        return {name: self._entries[name][1].size_bytes for name in self.log_ids if not self._settled(name)}
 
     def _need(self, name: str) -> Need | None:
         """None if the log's files may have changed."""

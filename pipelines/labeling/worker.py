@@ -1,6 +1,5 @@
 """Takes a log through the stages of labeling, and leaves out those whose result is known."""
 
-import ctypes
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -30,6 +29,7 @@ from ...storage.scenes.cache import RawScene, load_scene, save_scene, scene_file
 from ...storage.store import Store, open_store
 from ...storage.tables import frames_at
 from ..runners.host import Host
+from ..runners.memory import return_freed_memory
 from ..runners.task import READING, Event, Outcome, Progress
 from ..settings import Settings
 from ..stages.check import check_agreement
@@ -72,7 +72,7 @@ def finished(stage: Stage[Item]) -> Item:
 class Worker:
     def __init__(self, recipe: Recipe, host: Host | None = None) -> None:
         self.recipe, self.host, self.output = recipe, host or Host(), Output(recipe.out)
-        self.detected = 0
+        self.batch_sizes: list[int] = []  # of the images that the usual detector was run on
 
     def evidence(self, job: Job) -> tuple[DriveLog, Mapping[str, Detections], Boxes | None]:
         """What `propose` takes, for those who do not go on to publish."""
@@ -92,8 +92,8 @@ class Worker:
         recipe, name = self.recipe, job.log_id
         manifest = self.output.claim(name, inputs.origin) if recipe.until == "publish" else None
         last, spool = self._last_version(manifest), spool_for(inputs.log, scratch)
-        is_known = manifest and last and manifest.stamp_key == job.stamp_key
-        is_known = manifest and last and is_known and inputs.made(last.files.sha256, manifest, last)
+        is_untouched = manifest and manifest.stamp_key == job.stamp_key
+        is_known = is_untouched and manifest and last and inputs.made(last.files.sha256, manifest, last)
         files = last.files if last and is_known else (yield from self._ingest(inputs, spool))
         choices = [recipe.models.ids]  # of the models whose stored scene will do
         if manifest and last and (is_known or inputs.made(files.sha256, manifest, last)):
@@ -114,13 +114,13 @@ class Worker:
             if recipe.until != "publish":
                 return Outcome(name, "prepared", lost=files.lost)
             raw = yield from self._infer(inputs, log, detections)
-            _return_freed_memory()
+            return_freed_memory()
             written = save_scene(self.output.store, scene_file(name, scene_key), raw)
         yield Progress(name, "filter")
         raw = replace(raw, scene=filter_scene(raw.scene, recipe.calibration, recipe.settings.filter.floor))
         yield Progress(name, "publish")
         outcome = publish(job, inputs, log, files, raw, models)
-        amounts = {"frames": len(log.frames), "images": self.detected}
+        amounts = {"frames": len(log.frames), "images": sum(self.batch_sizes)}
         amounts["written_bytes"] = written + outcome.amounts["written_bytes"]
         return replace(outcome, amounts=amounts, lidar_share=log.lidar_share)
 
@@ -191,7 +191,8 @@ class Worker:
                 return OpenDetector(folder, list(self.recipe.settings.classes.prompts.values()), self.host.device)
             return Detector(folder, self.host.device)
 
-        self.detected += len(images) * (not detecting.is_open)
+        if not detecting.is_open:
+            self.batch_sizes.append(len(images))
         return self.host.kept(detecting, load)(images)
 
     def _denoiser(self) -> "Denoiser":
@@ -225,12 +226,6 @@ class Worker:
         check_scene(scene)
         cameras = {image.sensor for frame in log.frames for image in frame.images if image.path in detections}
         return RawScene(scene, agreement, sorted(cameras))
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps the models' many small blocks, and the large arrays of publishing would come on top of them."""
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _of_known_classes(detections: Mapping[str, Detections]) -> dict[str, Detections]:

@@ -18,7 +18,7 @@ from ..settings import ComputeSettings
 from .host import Host
 from .task import READING, Event, Outcome, Progress, Task
 
-CPUS_PER_WORKER = 4
+CPUS_PER_WORKER = 4  # on a cluster
 MEMORY_PER_WORKER = 6 << 30
 START_TIMEOUT_S = 300  # Ray retries a worker that cannot start for ever. Only a cluster may rightly keep us waiting.
 ATTEMPTS = 3  # an actor may be lost with its node, but a log that loses three is the cause
@@ -34,14 +34,18 @@ class PoolShape:
 
 
 def pool_shape(settings: ComputeSettings, nodes: list[dict[str, float]], logs: int) -> PoolShape:
-    """`nodes` are the resources of each node. A cluster may be asked for more than it has, because it may grow."""
+    """`nodes` are the resources of each node. A cluster may be asked for more than it has, because it may grow.
+
+    One machine gets as many workers as fit, for logs side by side use its cores better than the threads of one do.
+    """
+    is_local = not settings.ray_address and len(nodes) == 1
     cpus, gpus, memory = (sum(node.get(name, 0) for node in nodes) for name in ("CPU", "GPU", "memory"))
     gpus_each = settings.gpus_per_worker if settings.gpus_per_worker is not None else float(gpus > 0)
     largest_node = int(max(node.get("CPU", 0) for node in nodes)) or CPUS_PER_WORKER
-    cpus_each = settings.cpus_per_worker or min(CPUS_PER_WORKER, largest_node)
+    cpus_each = settings.cpus_per_worker or (1 if is_local else min(CPUS_PER_WORKER, largest_node))
     fitting = gpus / gpus_each if gpus_each else min(cpus / cpus_each, memory / MEMORY_PER_WORKER)
     workers = max(1, min(settings.workers or int(fitting), logs))
-    if not settings.ray_address and len(nodes) == 1:
+    if is_local:
         cpus_each = settings.cpus_per_worker or max(1, int(cpus) // workers)
         if cpus_each > cpus or gpus_each > gpus:
             has = f"this machine has {cpus:g} and {gpus:g}"

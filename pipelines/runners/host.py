@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from ...storage.output import Output
 from ...storage.removal import erase
 from ..scratch import scratch_folder
+from .memory import keep_freed_memory
 from .task import READING, Event, Outcome, Task, failure
 
 if TYPE_CHECKING:
@@ -24,8 +25,9 @@ class Host:
     def __init__(self, use_gpu: bool = True) -> None:
         self.use_gpu = use_gpu
         self._kept: dict[Hashable, Any] = {}
-        self._computing = threading.Lock()
+        self._computing, self._loading = threading.Lock(), threading.RLock()
         self._resources = ExitStack()
+        keep_freed_memory()
 
     @cached_property
     def device(self) -> "torch.device":
@@ -40,8 +42,9 @@ class Host:
 
     def kept(self, key: Hashable, load: Callable[[], Kept]) -> Kept:
         """Loaded when first needed, and once."""
-        if key not in self._kept:
-            self._kept[key] = load()
+        with self._loading:
+            if key not in self._kept:
+                self._kept[key] = load()
         return cast(Kept, self._kept[key])
 
     def do(self, task: Task) -> Iterator[Event]:

@@ -26,11 +26,8 @@ class Progress:
     note: str = ""  # what the operator should hear of at once
 
     def __str__(self) -> str:
-        return (
-            f"{self.log_id}: {self.stage}"
-            + f" {self.done}/{self.total}" * bool(self.total)
-            + f": {self.note}" * bool(self.note)
-        )
+        stage = f"{self.stage} {self.done}/{self.total}" if self.total else self.stage
+        return ": ".join(filter(None, (self.log_id, stage, self.note)))
 
 
 @dataclass(frozen=True)

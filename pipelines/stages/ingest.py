@@ -138,6 +138,12 @@ def take_inventory(checks: Sequence[Checked]) -> Inventory:
     return Inventory(sha256={c.capture.path: c.sha256 for c in checks if c.capture.path not in lost}, lost=lost)
 
 
+def readable(log: DriveLog, scratch: Path, max_lost_share: float) -> DriveLog:
+    """All of ingest, for those who need no inventory."""
+    spool = spool_for(log, scratch)
+    return without_lost(log, take_inventory(list(check_captures(log, spool))), max_lost_share, spool)
+
+
 def without_lost(log: DriveLog, files: Inventory, max_lost_share: float, spool: Store | None) -> DriveLog:
     """Only the captures that `files` has. Cameras stand in for lost sweeps, but nothing does for lost images.
 

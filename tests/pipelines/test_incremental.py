@@ -146,7 +146,7 @@ def test_planning_many_finished_logs_reads_only_the_index(fleet, label, rows, tm
         FolderStore, "read", lambda store, key, *a: reads.append(store.url(key)) or read(store, key, *a)
     )
     settings = load_settings(overrides={"denoiser": {"mode": "off"}})
-    assert Plan(Request(str(source), str(tmp_path), settings, detections=str(source.detections))).due() == []
+    assert Plan(Request(str(source), str(tmp_path), settings, detections=str(source.detections))).due() == {}
     assert [key for key in reads if "log-" in key] == []
     (tmp_path / "review/log-001.parquet").write_bytes(b"torn")
     assert statuses(label(source, tmp_path)) == ["unchanged"] * 3

@@ -5,7 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 from splatlabel.models.detector import Detector
+from splatlabel.models.sim import simulate
 from splatlabel.pipelines.labeling import worker
 from splatlabel.pipelines.stages.observe import images_to_observe
 from splatlabel.storage.output import Output
@@ -101,7 +104,7 @@ def test_no_image_is_detected_twice(archive, label, tiny_detector, tmp_path, mon
         assert label(archive, tmp_path / out, "sim-1", settings=settings, **options)["sim-1"].status == "prepared"
         return len(seen)
 
-    assert observe("a", tiny_detector, max_rate_hz=1) == 9
+    assert observe("a", tiny_detector, max_rate_hz=1) == 10
     assert observe("b", tiny_detector, batch_size=4) == 18
     other = shutil.copytree(tiny_detector, tmp_path / "other")
     next((tmp_path / "cache").rglob("*.json")).write_text("{torn")
@@ -112,6 +115,36 @@ def test_no_image_is_detected_twice(archive, label, tiny_detector, tmp_path, mon
 
 def test_a_rate_limit_tolerates_jitter(drives):
     assert len(images_to_observe(drives[0].log, 2.0 * 0.95)) == 18
+
+
+def test_under_a_rate_limit_neighbouring_cameras_take_turns():
+    log = simulate(5, frames=6, cameras=6).log
+    chosen = {image.path for image in images_to_observe(log, 1.0)}
+    seen = [{image.sensor for image in frame.images if image.path in chosen} for frame in log.frames]
+    ours, others = {"CAM_FRONT", "CAM_3", "CAM_4"}, {"CAM_1", "CAM_2", "CAM_5"}
+    assert seen == [ours | others, others, ours, others, ours, others]
+
+
+def test_detections_do_not_depend_on_the_number_of_threads(archive, label, tiny_detector, tmp_path):
+    before, caches = torch.get_num_threads(), []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        try:
+            settings, out = {"detector": {"model": str(tiny_detector)}}, tmp_path / str(threads)
+            assert label(archive, out, "sim-1", settings=settings, detections=None, until="observe")["sim-1"].seconds
+            assert torch.get_num_threads() == threads
+        finally:
+            torch.set_num_threads(before)
+        caches.append({path.name: path.read_bytes() for path in out.glob("cache/**/*.json")})
+    assert caches[0] == caches[1] and len(caches[0]) == 18
+
+
+def test_a_detector_that_lacks_weights_is_refused(tiny_detector, tmp_path):
+    folder = shutil.copytree(tiny_detector, tmp_path / "cut")
+    weights = load_file(folder / "model.safetensors")
+    save_file({name: value for name, value in weights.items() if "bbox" not in name}, folder / "model.safetensors")
+    with pytest.raises(ValueError, match="has no weights for bbox"):
+        Detector(str(folder), torch.device("cpu"))
 
 
 def test_proposals_of_any_class_come_out(archive, labelled, label, rows, tmp_path):

@@ -114,7 +114,7 @@ def test_a_run_that_stops_cancels_the_rest_of_its_backfill(fleet, instance, tmp_
         create_run_for_test(instance, tags={PLAN_TAG: plan}, remote_job_origin=origin.get_job_origin("job"), **queued)
         for plan in ("ours", "another")
     ]
-    (tags,) = range_tags(["log-000", "log-001"], {"log-000", "log-001"})
+    (tags,) = range_tags(["log-000", "log-001"], {"log-000": 1, "log-001": 1})
     options = {"instance": instance, "resources": {"labeler": labeler}, "raise_on_error": False}
     assert not materialize([labeling], tags=tags | {PLAN_TAG: "ours"}, **options).success
     assert [instance.get_run_by_id(run.run_id).status.value for run in waiting] == ["CANCELED", "QUEUED"]
@@ -155,13 +155,18 @@ def test_a_backfill_is_a_dry_run_unless_told_otherwise(archive, instance, tmp_pa
     assert not (tmp_path / "out").exists()
 
 
-def test_runs_cover_just_the_wanted_partitions():
-    keys = [str(number) for number in range(40)]
-    assert [tuple(tags.values())[1:] for tags in range_tags(keys, {"0", *keys[2:30]})] == [
-        ("0", "0"),
-        ("2", "26"),
-        ("27", "29"),
-    ]
+@pytest.mark.parametrize(
+    ("size_bytes", "last", "ranges"),
+    [
+        (10**9, 29, [(0, 0), (2, 26), (27, 29)]),
+        (10**7, 199, [(0, 0), (2, 151), (152, 199)]),
+        (0, 599, [(0, 0), (2, 501), (502, 599)]),
+    ],
+)
+def test_runs_cover_just_the_wanted_partitions(size_bytes, last, ranges):
+    keys = [str(number) for number in range(700)]
+    runs = range_tags(keys, dict.fromkeys(["0", *keys[2 : last + 1]], size_bytes))
+    assert [tuple(map(int, list(tags.values())[1:])) for tags in runs] == ranges
 
 
 def test_a_password_in_the_environment_never_becomes_a_setting(monkeypatch):

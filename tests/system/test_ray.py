@@ -33,6 +33,7 @@ signal.pause()
     ("settings", "nodes", "logs", "shape"),
     [
         ({}, [{"CPU": 2, "memory": 4 * GIB}], 9, (1, 2, 0)),
+        ({}, [{"CPU": 2, "memory": 16 * GIB}], 9, (2, 1, 0)),
         ({}, [{"CPU": 64, "memory": 25 * GIB}], 9, (4, 16, 0)),
         ({}, [{"CPU": 64, "memory": 500 * GIB}], 1, (1, 64, 0)),
         ({}, [{"CPU": 32, "GPU": 4, "memory": 500 * GIB}], 9, (4, 8, 1)),
