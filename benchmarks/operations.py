@@ -16,15 +16,15 @@ import subprocess
 import sys
 import threading
 import time
-import urllib.request
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 from unittest.mock import patch
 
+import dagster_ui
 import pyarrow.dataset
+from shared import SPLATLABEL
 from splatlabel.pipelines.demo import save_fleet
 from splatlabel.pipelines.labeling.discovery import new_logs
 from splatlabel.pipelines.plan import Plan, Request
@@ -33,10 +33,6 @@ from splatlabel.pipelines.status import status
 from splatlabel.storage.ledger import Report, report_key, seal_of
 from splatlabel.storage.output import TABLES, Output, manifest_key, mirror_keys
 from splatlabel.storage.store import open_store
-
-SPLATLABEL = str(Path(sys.executable).with_name("splatlabel"))
-PORT = 3457
-LABELS = 'assetKey: {path: ["labels"]}'
 
 
 @contextmanager
@@ -54,49 +50,7 @@ def tables(out: Path) -> dict[str, bytes]:
     return {str(path.relative_to(out)): path.read_bytes() for top in TABLES for path in out.glob(f"{top}/*.parquet")}
 
 
-def ask(query: str, **variables: Any) -> Any:
-    body = json.dumps({"query": query, "variables": variables}).encode()
-    request = urllib.request.Request(f"http://127.0.0.1:{PORT}/graphql", body, {"Content-Type": "application/json"})
-    with urllib.request.urlopen(request, timeout=600) as response:
-        return next(iter(json.load(response)["data"].values()))
-
-
-def node(fields: str) -> Any:
-    return ask(f"{{assetNodeOrError({LABELS}) {{... on AssetNode {{{fields}}}}}}}")
-
-
-def wait_for(condition: Callable[[], Any]) -> None:
-    while True:
-        with suppress(OSError, KeyError):
-            if condition():
-                return
-        time.sleep(3)
-
-
-@contextmanager
-def dagster(folder: Path, *options: str) -> Iterator[None]:
-    command = [SPLATLABEL, "ui", str(folder / "source"), "--out", str(folder / "out"), "--port", str(PORT), *options]
-    variables = os.environ | {"DAGSTER_HOME": str(folder / "home")}
-    with (folder / "ui.log").open("w") as log, subprocess.Popen(command, env=variables, stdout=log, stderr=log) as ui:
-        try:
-            wait_for(lambda: node("partitionKeys")["partitionKeys"])
-            yield
-        finally:
-            ui.terminate()
-
-
 def backfill(folder: Path) -> None:
-    def launch(**config: Any) -> None:
-        selector = {"repositoryLocationName": node("repository {location {name}}")["repository"]["location"]["name"]}
-        what = {
-            "selector": selector | {"repositoryName": "__repository__", "jobName": "plan_logs"},
-            "runConfigData": {"ops": {"choose_logs": {"config": {"dry_run": False, **config}}}},
-        }
-        ask("mutation($what: ExecutionParams!) {launchRun(executionParams: $what) {__typename}}", what=what)
-
-    def stats() -> dict[str, int]:
-        return node("partitionStats {numMaterialized numFailed numMaterializing}")["partitionStats"]
-
     source, corrupt = folder / "source", {}
     detections = save_fleet(200, source)
     for number, sensor, damage in (
@@ -109,17 +63,20 @@ def backfill(folder: Path) -> None:
         for path in source.glob(f"samples/log-{number:03}/{sensor}/*"):
             corrupt[path] = path.read_bytes()
             path.write_bytes(damage(corrupt[path]))
-    with dagster(folder, "--detections", detections):
+    with dagster_ui.dagster(folder, source, folder / "out", "--detections", detections):
         with timed("Backfill"):
-            launch()
-            wait_for(lambda: (now := stats())["numMaterialized"] + now["numFailed"] == 200)
+            dagster_ui.backfill()
         before = status(Output(folder / "out"))["logs"]
-        print(stats(), *(f"{each['log_id']}: {each['cause']}" for each in before if each["cause"]), sep="\n")
-        input(f"See http://127.0.0.1:{PORT}, and press Enter to mend the files and retry")
+        print(
+            dagster_ui.partition_counts(),
+            *(f"{each['log_id']}: {each['cause']}" for each in before if each["cause"]),
+            sep="\n",
+        )
+        input(f"See http://127.0.0.1:{dagster_ui.PORT}, and press Enter to mend the files and retry")
         for path, data in corrupt.items():
             path.write_bytes(data)
-        launch(failed=True)
-        wait_for(lambda: stats()["numMaterialized"] == 200)
+        dagster_ui.backfill(failed=True)
+        print(dagster_ui.partition_counts())
     after = status(Output(folder / "out"))["logs"]
     print("Redone:", [new["log_id"] for old, new in zip(before, after, strict=True) if old != new])
 
@@ -237,7 +194,7 @@ def ui(folder: Path, count: int) -> None:
             with instance.event_log_storage.index_connection() as connection:
                 connection.execute(sqlalchemy.text(copy), [{"name": name, "first": names[0]} for name in names[1:]])
             instance.report_runless_asset_event(AssetMaterialization("labels", partition=names[0]))
-    with dagster(folder):
+    with dagster_ui.dagster(folder, folder / "source", folder / "out"):
         for what, fields in (
             ("Counts, first time", "partitionStats {numMaterialized}"),
             ("Counts", "partitionStats {numMaterialized}"),
@@ -245,8 +202,8 @@ def ui(folder: Path, count: int) -> None:
             ("One log", f'assetMaterializations(partitions: ["{names[count // 2]}"], limit: 1) {{timestamp}}'),
         ):
             with timed(what):
-                print(str(node(fields))[:100])
-        input(f"See http://127.0.0.1:{PORT}, and press Enter to end")
+                print(str(dagster_ui.node(fields))[:100])
+        input(f"See http://127.0.0.1:{dagster_ui.PORT}, and press Enter to end")
 
 
 if __name__ == "__main__":
