@@ -6,7 +6,6 @@ DATA and the judge are those of accuracy.py. SeaweedFS's `weed` must be on PATH,
 takes about 40 minutes. DIR keeps the inputs and the figures: a part that is run again replaces only its own.
 """
 
-import argparse
 import json
 import os
 import re
@@ -14,6 +13,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -23,7 +23,7 @@ from typing import Any
 
 import boto3
 import dagster_ui
-from shared import SPLATLABEL, judged
+from shared import SPLATLABEL, judged, parser_for
 from speed_peers import FLEET, SIMULATED
 from splatlabel.storage.store import open_store
 from stopwatch import measured
@@ -50,7 +50,7 @@ RATIOS = (  # a log, and the two cases whose times are divided
 
 
 class Bench:
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(self, args: Namespace) -> None:
         self.args, self.work, self.file = args, args.work, args.work / "results.json"
         self.results: dict[str, dict[str, Any]] = json.loads(self.file.read_text()) if self.file.exists() else {}
 
@@ -207,7 +207,7 @@ def report(results: dict[str, dict[str, Any]]) -> None:
 PARTS = {part.__name__: part for part in (cold, cached, lengths, fleet, reading, scenes)}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}, in this order; default: all")
     for option in ("--data", "--judge", "--work"):
         parser.add_argument(option, type=lambda text: Path(text).resolve(), required=True)

@@ -17,6 +17,7 @@ from splatlabel.models.propose import propose
 from splatlabel.models.reference.batch import Batch, frame_of, novel_frame_of
 from splatlabel.models.reference.config import MOMENTS_S, PAST, STEPS
 from splatlabel.models.rig import VR_DRIVE, RigChange, RigRange
+from splatlabel.models.saving import replacing
 from splatlabel.models.scene import Boxes
 from splatlabel.models.sim import SimulatedDrive, simulate
 from splatlabel.models.sim.rig import Rig, random_rig
@@ -69,8 +70,8 @@ def _save(drive: Drive, path: Path) -> None:
                 torch.equal(a[number], b[number]) for a, b in zip(frames, first, strict=True)
             ):
                 tensors[f"{kind}/{name}"] = torch.stack([frame[number] for frame in frames]).contiguous()
-    save_file(tensors, path.with_suffix(".partial"))
-    path.with_suffix(".partial").replace(path)
+    with replacing(path) as partial:
+        save_file(tensors, partial)
 
 
 def load(path: Path, device: torch.device) -> Drive:

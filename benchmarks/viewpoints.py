@@ -3,12 +3,11 @@
     python benchmarks/viewpoints.py --work DIR [--minutes M] [RUN]...
 
 It simulates and labels drives, trains all runs side by side on one device, and scores them on other drives through six
-rigs. DIR keeps the drives, about 95 MB each, and every run's state: repeat the command to go on. The device holds all
-drives. With --minutes, training begins while drives are still being made, and both are cut to fit the time; all runs
-still get the same drives and the same number of steps.
+rigs. DIR keeps the drives, about 25 MB each, and every run's state: repeat the command to go on. The device holds all
+drives. The defaults suit a CPU. With --minutes, training begins while drives are still being made, and both are cut to
+fit the time; all runs still get the same drives and the same number of steps.
 """
 
-import argparse
 import json
 import os
 import time
@@ -21,6 +20,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import viewpoint_drives as drives
+from shared import parser_for
+from splatlabel.models.devices import best_device
 from splatlabel.models.reference.batch import Batch
 from splatlabel.models.reference.config import Architecture
 from splatlabel.models.reference.network import Found, Network
@@ -52,12 +53,14 @@ RUNS = {
 COLUMNS = {
     "mAP": ["map"],
     "Car AP": ["ap", "car"],
+    "mAP within 30 m": ["near", "map"],
     "Car AP within 30 m": ["near", "ap", "car"],
     "Forecast error (m)": ["forecast_error_m"],
     "L2 (m)": ["plan_l2_m"],
     "Collisions (%)": ["collision_rate"],
 }
 FIRST_DRIVES, DRIVES_SHARE = 8, 0.74  # with --minutes: training waits for so many, and none begins after this share
+WORTH_COMPILING = 1000  # steps
 REPORT_EVERY, SAVE_EVERY_S, TEST_BATCH, NEAR_M = 200, 300.0, 50, 30.0
 
 
@@ -164,10 +167,10 @@ def report(results: dict[str, Any]) -> None:
     print("\nThe blind plan has an L2 of {} m and {}% collisions.".format(*(each.split()[0] for each in blind)))
     if labels := results.get("labels"):
         print(f"Our accepted labels themselves have mAP {labels['map']:.3f} and car AP {labels['ap']['car']:.3f}.")
-    if runs.keys() >= {"plain", "true-labels"}:
-        ours, true = (figure(results, run, original, "map").mean() for run in ("plain", "true-labels"))
-        print(f"Our labels give {ours / true:.1%} of the mAP that true labels give.")
-    for title in ("mAP", "L2 (m)") if runs.keys() >= {"plain", "full"} else ():
+    for title in ("mAP", "mAP within 30 m") if runs.keys() >= {"plain", "true-labels"} else ():
+        ours, true = (figure(results, run, original, *COLUMNS[title]).mean() for run in ("plain", "true-labels"))
+        print(f"Our labels give {ours / true:.1%} of the {title} that true labels give.")
+    for title in ("mAP", "mAP within 30 m", "L2 (m)") if runs.keys() >= {"plain", "full"} else ():
         plain, full = (
             (figure(results, run, moved, *COLUMNS[title]) - figure(results, run, original, *COLUMNS[title])).mean()
             for run in ("plain", "full")
@@ -182,17 +185,19 @@ def _become_worker() -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("runs", nargs="*", metavar="RUN", help=f"of {', '.join(RUNS)}; by default all")
     parser.add_argument("--work", type=Path, required=True, metavar="DIR")
-    parser.add_argument("--drives", type=int, default=400)
-    parser.add_argument("--test-drives", type=int, default=100)
-    parser.add_argument("--steps", type=int, default=8000)
+    parser.add_argument("--drives", type=int, default=110)
+    parser.add_argument("--test-drives", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=2200)
     parser.add_argument("--minutes", type=float, default=np.inf, help="from the start until training ends")
-    parser.add_argument("--image-size", type=image_size, default="640x256")
+    parser.add_argument("--image-size", type=image_size, default="320x128")
     parser.add_argument("--seeds", type=int, default=2, help="at most, for each run")
-    parser.add_argument("--batch", type=int, default=8)
-    parser.add_argument("--backbone", default="timm/resnet18.tv_in1k")
+    parser.add_argument("--batch", type=int, default=4)
+    parser.add_argument("--learning-rate", type=float, default=5e-3)
+    parser.add_argument("--width", type=int, default=96, help="of the features; also the number of queries")
+    parser.add_argument("--backbone", default="timm/test_resnet.r160_in1k")
     args, started = parser.parse_args(), time.time()
     (folder := args.work / "drives-{}x{}".format(*args.image_size)).mkdir(parents=True, exist_ok=True)
     # The workers are forked before this process touches a GPU.
@@ -202,18 +207,23 @@ def main() -> None:
         place = args.image_size, folder
         pending = [makers.submit(drives.training_drive, number, *place, last_s) for number in range(args.drives)]
         pending_tests = [makers.submit(drives.test_drive, number, *place, end_s) for number in range(args.test_drives)]
-        device, trainers = torch.device("cuda" if torch.cuda.is_available() else "cpu"), {}
+        device, trainers = best_device(), {}
+        is_long_on_cpu = device.type == "cpu" and args.steps >= WORTH_COMPILING
         backbone, resnet = pretrained_resnet(args.backbone)
         for name, run in ((name, RUNS[name]) for name in args.runs or RUNS):
-            architecture = Architecture(CLASSES, args.image_size, backbone, memory=run.memory)
+            architecture = Architecture(CLASSES, args.image_size, backbone, args.width, args.width, memory=run.memory)
             for seed in range(min(run.seeds, args.seeds)):
-                recipe = Recipe(args.batch, novel_views=run.novel_views, distillation=run.distillation, seed=seed)
+                recipe = Recipe(args.batch, args.learning_rate, run.novel_views, run.distillation, seed, is_long_on_cpu)
                 trainers[name, seed] = Trainer(architecture, recipe, resnet, args.work / f"{name}-{seed}", device)
         pool = Pool(pending, device)
         pool.fill(FIRST_DRIVES if np.isfinite(args.minutes) else np.inf)
         train(trainers, pool, args.steps, end_s)
         tests = [drives.load(path, device) for each in pending_tests if (path := each.result())]
-    torch.backends.cudnn.benchmark = False  # for so few batches, the search would take longer than it saves
+    for trainer in trainers.values():
+        trainer.save()
+    # For so few batches, searching and compiling would take longer than they save.
+    torch.backends.cudnn.benchmark = False
+    torch.compiler.set_stance("force_eager")
     results: dict[str, Any] = {"steps": min(trainer.done for trainer in trainers.values()), "drives": len(pool.logs)}
     results |= {"test_drives": len(tests), "labels": label_scores(pool, args.image_size[0]), "runs": {}}
     for (name, _), trainer in trainers.items():
@@ -222,8 +232,6 @@ def main() -> None:
         results["runs"].setdefault(name, []).append(by_rig)
         (args.work / "results.json").write_text(json.dumps(results))
     report(results)
-    for trainer in trainers.values():
-        trainer.save()
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ from ..storage.records import Version
 from ..storage.user_files.rig import read_rig
 from .export import finish, prepare, unchanged, write_log
 from .run import execute
-from .runners.memory import keep_freed_memory
 from .runners.task import Event, Outcome, Progress, Task, failure
 from .settings import ComputeSettings
 
@@ -47,7 +46,6 @@ class Rerigging(Task):
 
     def run(self, host: "Host", scratch: Path) -> Iterator[Event]:
         yield Progress(self.log_id, STAGE)
-        keep_freed_memory()
         published = host.kept((Published, self.out, self.moved_to), lambda: Published(self.out, self.moved_to))
         yield from write_log(Rerig(published, self.to, self.rig, rendering_device(host.device)), self.version, STAGE)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
+from ..saving import replacing
 from .config import COARSEST_STRIDE, MAX_SIDE_PX, Architecture
 from .encoder import is_resnet
 from .network import Network
@@ -18,11 +19,9 @@ _MOST = {"width": 1024, "queries": 2000, "layers": 12}
 
 def save_detector(network: Network, path: Path) -> None:
     description = json.dumps({"format_version": FORMAT_VERSION, "architecture": asdict(network.architecture)})
-    partial = path.with_suffix(".partial")
-    save_file(
-        {name: value.cpu().contiguous() for name, value in network.state_dict().items()}, partial, {_KEY: description}
-    )
-    partial.replace(path)
+    weights = {name: value.cpu().contiguous() for name, value in network.state_dict().items()}
+    with replacing(path) as partial:
+        save_file(weights, partial, {_KEY: description})
 
 
 def load_detector(path: Path) -> Network:

@@ -33,7 +33,9 @@ class Host:
     def device(self) -> "torch.device":
         import torch
 
-        return torch.device("cuda" if self.use_gpu and torch.cuda.is_available() else "cpu")
+        from ...models.devices import best_device
+
+        return best_device() if self.use_gpu else torch.device("cpu")
 
     @cached_property
     def scratch(self) -> Path:

@@ -20,7 +20,6 @@ from ...storage.records import Version
 from ...storage.scenes.splats import SCENE, FittedPiece
 from ...storage.scenes.stored import FITTED, StoredScene, piece_files
 from ...storage.sources import Pending
-from ..runners.memory import keep_freed_memory
 from ..runners.task import READING, Event, Outcome, Progress, Task
 from ..settings import ReconstructSettings
 from .ingest import without_lost
@@ -97,7 +96,6 @@ class Reconstruction(Task):
         if not parts:
             yield Outcome(self.log_id, "skipped", "it has no image to fit")
             return
-        keep_freed_memory()
         pieces, total, done = [], sum(self._steps(part) for part in parts), 0
         for number, part in enumerate(parts):
             name = f"{FITTED}/{number:03}"

@@ -1,6 +1,5 @@
 """Trains the reference detector, a step at a time. On a GPU a step is one CUDA graph."""
 
-import json
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,11 +18,11 @@ from ....models.reference.memory import Memory
 from ....models.reference.network import Network
 from ....models.reference.objective import WEIGHTS, distillation, losses
 from ....storage.errors import BadInput
+from ..folder import STATE_FILE, WEIGHTS_FILE, add_to_curves
 from ..state import load_state, save_state
 from .clips import Clips, Draw
 from .muon import Muon
 
-WEIGHTS_FILE, STATE_FILE, CURVES_FILE = "weights.safetensors", "state.safetensors", "curves.jsonl"
 _EAGER_STEPS = 3  # before the capture, in which the optimisers make their state and cuDNN picks its kernels
 _WARM_UP, _COOL_DOWN = 0.02, 0.7  # shares of the run
 _BACKBONE_RATE, _WEIGHT_DECAY, _LONGEST_GRADIENT = 0.3, 0.05, 10.0
@@ -37,6 +36,7 @@ class Recipe:
     novel_views: bool = True
     distillation: bool = True
     seed: int = 0
+    compiled: bool = False  # takes a C++ compiler and some minutes, and then saves a small network's CPU a third
 
 
 def _optimisers(network: Network, device: torch.device) -> list[torch.optim.Optimizer]:
@@ -73,6 +73,9 @@ class Trainer(nn.Module):
         self.network = Network(architecture)
         self.network.encoder.resnet.load_state_dict(resnet)
         self.network.to(device)
+        self._losses = torch.compile(losses, dynamic=False) if recipe.compiled else losses
+        if recipe.compiled:
+            self.network.encoder.compile(dynamic=False)
         self.memory = Memory.empty(architecture, recipe.batch, device)
         for name, field in self.memory._asdict().items():
             self.register_buffer(f"memory_{name}", field)
@@ -101,7 +104,7 @@ class Trainer(nn.Module):
     def _learn(self, batch: Batch, draw: Draw) -> None:
         batch, memory = augment(batch, draw.mirrored, draw.dice), self.memory.cleared(draw.fresh)
         outputs = self.network(batch, memory)
-        parts = losses(outputs, batch)
+        parts = self._losses(outputs, batch)
         if "distillation" in self.names:
             parts["distillation"] = distillation(outputs, batch, self.network.keypoints)
         weighted = torch.stack([WEIGHTS[name] * parts[name] for name in self.names])
@@ -148,8 +151,7 @@ class Trainer(nn.Module):
         self._reported = self.done
         values = zip(["loss", *self.names], [means.sum().item(), *means.tolist()], strict=True)
         figures = {"step": self.done} | {name: round(value, 4) for name, value in values}
-        with (self.folder / CURVES_FILE).open("a") as curves:
-            print(json.dumps(figures), file=curves)
+        add_to_curves(self.folder, figures)
         return figures
 
     def save(self) -> None:
