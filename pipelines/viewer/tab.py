@@ -205,9 +205,9 @@ class Tab:
             on(control.on_update, lambda _: None)
         on(scene.on_click(), self._click)
         on(scene.on_click(modifier="shift"), self._click)
-        p.log.on_update(_of_users(self._switch))
+        p.log.on_update(_of_users(self.switch))
 
-    async def _switch(self, event: Any) -> None:
+    async def switch(self, event: Any) -> None:
         self._commands.put(partial(self._open, event.target.value))
 
     def _ask_for_truth(self, is_wanted: bool) -> None:
