@@ -1,18 +1,19 @@
 """Checks the CUDA paths against the CPU and times them. It needs gsplat, but no data, download or running Ray.
 
-python benchmarks/gpu_check.py [--device cuda] [--work DIR]
+python benchmarks/gpu_check.py [--device cuda] [--work DIR] [--only PART...] [--nuscenes DIR]
 """
 
-import argparse
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from tempfile import mkdtemp
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from scipy.spatial import KDTree
+from shared import parser_for
 from splatlabel.models.denoiser import Denoiser
 from splatlabel.models.denoiser.config import PRESETS
 from splatlabel.models.detector import Detector
@@ -22,11 +23,12 @@ from splatlabel.models.render import Camera, Cloud, Rendering, render
 from splatlabel.models.sim import simulate
 from splatlabel.models.sim.teaching import lesson
 from splatlabel.pipelines.demo import save_drives
-from splatlabel.pipelines.plan import Request
+from splatlabel.pipelines.plan import Plan, Request
 from splatlabel.pipelines.reconstruction import reconstruct
 from splatlabel.pipelines.rendering import Renderer
 from splatlabel.pipelines.run import label
-from splatlabel.pipelines.settings import load_settings
+from splatlabel.pipelines.runners.host import Host
+from splatlabel.pipelines.settings import Settings, load_settings
 from splatlabel.pipelines.training.denoiser.examples import examples_of
 from splatlabel.pipelines.training.denoiser.loop import Schedule, Worker, train
 from transformers import DetrConfig, DetrForObjectDetection, DetrImageProcessor, ResNetConfig
@@ -52,13 +54,38 @@ def denoiser(device: torch.device, frames: int) -> None:
     print(f"confident boxes: median {np.median(apart):.3f} m from the CPU's, {np.mean(apart < 0.1):.1%} within 0.1 m")
 
 
-def detector(device: torch.device, folder: Path, batch: int) -> None:
-    """DETR-R50's architecture with random weights."""
-    backbone = ResNetConfig(out_features=["stage4"])
-    DetrForObjectDetection(DetrConfig(backbone_config=backbone, id2label={0: "car", 1: "person"})).save_pretrained(
-        folder
-    )
+def save_random_detector(folder: Path) -> None:
+    """With DETR-R50's architecture."""
+    config = DetrConfig(backbone_config=ResNetConfig(out_features=["stage4"]), id2label={0: "car", 1: "person"})
+    DetrForObjectDetection(config).save_pretrained(folder)
     DetrImageProcessor().save_pretrained(folder)
+
+
+def labeling(device: torch.device, folder: Path, frames: int, nuscenes: Path | None) -> None:
+    """A log of scene-0103's size in a warm worker. Without that scene the figure is a sum of stages: a detector with
+    random weights looks at a simulated log's images, and the other stages get the simulator's 2D boxes."""
+    host = Host(device.type == "cuda")
+
+    def seconds(source: Path, settings: Settings, **options: Any) -> dict[str, float]:
+        for _ in range(2):
+            (job,) = Plan(Request(str(source), mkdtemp(dir=folder), settings, **options)).steps()
+            *_, outcome = host.do(job)
+            assert not outcome.is_bad, outcome
+        return outcome.seconds
+
+    save_random_detector(random := folder / "detector")
+    if nuscenes:
+        stages = seconds(nuscenes, Settings(), log_ids=["scene-0103"])
+    else:
+        boxes = save_drives([simulate(1_000_000, frames, image_width=1600, cameras=6)], source := folder / "source")
+        looking = seconds(source, load_settings(overrides={"detector": {"model": str(random)}}), until="observe")
+        stages = seconds(source, Settings(), detections=boxes) | {"observe": looking["observe"]}
+    what = "scene-0103" if nuscenes else "the sum of stages"
+    print(f"warm label, {what}: {sum(stages.values()):.1f} s;", *(f"{name} {s:.1f}" for name, s in stages.items()))
+
+
+def detector(device: torch.device, folder: Path, batch: int) -> None:
+    save_random_detector(folder)
     images = list(np.random.default_rng(0).integers(256, size=(batch, 900, 1600, 3), dtype=np.uint8))
     network = Detector(str(folder), device)
     found = timed(f"detect {batch} images on {device}", lambda: network(images))[0]
@@ -80,9 +107,6 @@ def reconstruction(device: torch.device, folder: Path, frames: int, preset: str)
     settings = load_settings(preset=preset, overrides={"compute": {"runner": "inline"}})
     detections = save_drives([simulate(1_000_000, frames, image_width=400, cameras=6)], source)
     (outcome,) = label(Request(str(source), out, settings, detections=detections))
-    print(f"label, with supplied 2D boxes and compiling: {outcome.status} {outcome.detail} {outcome.seconds}")
-    (outcome,) = label(Request(str(source), out := out + "-warm", settings, detections=detections))
-    print(f"label again: {outcome.seconds}", flush=True)
     *_, outcome = reconstruct(out, [outcome.log_id], settings, "benchmark")
     print(f"reconstruct --preset {preset}: {outcome.status} {outcome.detail} {outcome.seconds} {outcome.trace}")
     renderer = Renderer(out)
@@ -100,13 +124,19 @@ def reconstruction(device: torch.device, folder: Path, frames: int, preset: str)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--work", type=Path, default=Path("benchmark-work"))
-    parser.add_argument("--only", nargs="+", metavar="PART", help="denoiser, detector, training or reconstruction")
+    parser.add_argument(
+        "--only", nargs="+", metavar="PART", help="labeling, denoiser, detector, training, reconstruction"
+    )
+    parser.add_argument(
+        "--nuscenes", type=Path, metavar="DIR", help="time labeling on scene-0103, with the real detector"
+    )
     args = parser.parse_args()
     is_trial, work = args.device.type == "cpu", args.work / str(time.time_ns())
     parts = {
+        labeling: (work / "labeling", 1 if is_trial else 40, args.nuscenes),
         denoiser: (4 if is_trial else 40,),
         detector: (work / "detector", 1 if is_trial else 8),
         training: (work / "training", 5 if is_trial else 300),
