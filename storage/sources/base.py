@@ -18,6 +18,7 @@ import numpy as np
 import PIL.Image
 from jaxtyping import Float, UInt8
 from numpy import ndarray
+from simplejpeg import decode_jpeg, decode_jpeg_header
 
 from ...models.drive import Capture, DriveLog, Image, Points, Sweep
 from ...models.scene import Boxes
@@ -163,6 +164,9 @@ class StoredSensors(EncodedSensors):
             return self.store.read(capture.path, MAX_CAPTURE_BYTES)
 
     def decode_image(self, image: Image, data: bytes) -> UInt8[ndarray, "height width 3"]:
+        with suppress(ValueError):  # twice as fast as Pillow, which reads all else and names the faults
+            if decode_jpeg_header(data)[:3] == (image.height, image.width, "YCbCr"):
+                return np.asarray(decode_jpeg(data))
         return np.array(decode_picture(image.path, data, image.width, image.height).convert("RGB"))
 
     def decode_sweep(self, sweep: Sweep, data: bytes) -> Points:
