@@ -22,7 +22,8 @@ from splatlabel.models.drive import DriveLog, Frame, Image
 from splatlabel.models.feedforward.network import Head, Picture
 from splatlabel.models.geometry import project, transform
 from splatlabel.models.points import containment
-from splatlabel.models.propose.scans import Scan, frame_points, scan_log
+from splatlabel.models.propose.scanning import scan_log
+from splatlabel.models.propose.scans import Scan, frame_points
 from splatlabel.models.scene import Boxes, Detections
 from splatlabel.storage.depth_models import load_gaussian_network
 from splatlabel.storage.errors import BadInput

@@ -16,6 +16,7 @@ from .propose.slots import Slots, groups
 from .propose.upkeep import silence_overlaps
 from .scene import Boxes, Scene
 from .seeding import seed_splats
+from .threads import in_threads
 
 # A label begins and ends with a frame that has points. Beyond those, a box keeps this share of its score.
 _UNCONFIRMED_SHARE = 0.2
@@ -41,13 +42,15 @@ def _boxes(draft: Draft, slots: Slots) -> Boxes:
     poses = ego_from_scene[slots.frame]
     centre, yaw = transform(poses, slots.centre_m), wrap(turn_yaw(poses, slots.yaw_rad))
     num_points = np.full(len(slots), -1)
-    for rows in groups(slots.frame):
+
+    def count_points(rows: ndarray) -> None:
         index = slots.frame[rows[0]]
-        if draft.log.frames[index].sweeps:
-            points, _ = frame_points(
-                draft.log, draft.log.frames[index], ego_from_scene[index] @ draft.scans[index].scene_from_world
-            )
+        frame, ego_from_world = draft.log.frames[index], ego_from_scene[index] @ draft.scans[index].scene_from_world
+        if frame.sweeps:
+            points, _ = frame_points(draft.log, frame, ego_from_world)
             num_points[rows] = count_inside(points, centre[rows], slots.size_m[rows], yaw[rows])
+
+    list(in_threads(count_points, groups(slots.frame)))
     return Boxes(
         frame=slots.frame,
         track=slots.track,

@@ -1,7 +1,7 @@
 """Rigid transforms and angles. A pose is a 4x4 float64 matrix named by both frames, as in `world_from_ego`."""
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from numpy import ndarray
 from scipy.spatial.transform import Rotation, Slerp
 
@@ -47,6 +47,11 @@ def turn(vectors: Float[ndarray, "*n d"], yaw_rad: Float[ndarray, "*n"] | float)
     return turned
 
 
+def axis_of(yaw_rad: Float[ndarray, " n"]) -> Float[ndarray, "n 2"]:
+    """The cosine and sine of twice each yaw, which are the same for both ends of a box and can be averaged."""
+    return np.stack([np.cos(2 * yaw_rad), np.sin(2 * yaw_rad)], 1)
+
+
 def turn_yaw(a_from_b: Float[ndarray, "*n 4 4"], yaw_b_rad: Float[ndarray, "*n"]) -> Float[ndarray, "*n"]:
     """The heading in frame a of a direction that lies in b's ground plane."""
     heading = a_from_b[..., :2, 0] * np.cos(yaw_b_rad)[..., None] + a_from_b[..., :2, 1] * np.sin(yaw_b_rad)[..., None]
@@ -80,3 +85,9 @@ def overlaps_2d(
     shared = width.clip(0) * (np.minimum(a[:, [3]], b[:, 3]) - np.maximum(a[:, [1]], b[:, 1])).clip(0)
     area_a, area_b = ((box[:, 2] - box[:, 0]) * (box[:, 3] - box[:, 1]) + 1e-6 for box in (a, b))
     return shared / (area_a[:, None] + area_b - shared), shared / area_a[:, None]
+
+
+def in_any_2d(pixels: Float[ndarray, "n 2"], boxes: Float[ndarray, "b 4"]) -> Bool[ndarray, " n"]:
+    """Which pixels lie inside some (x1, y1, x2, y2) box."""
+    (u, v), (left, top, right, bottom) = pixels.T.copy(), boxes.T[..., None]
+    return np.asarray(((u > left) & (u < right) & (v > top) & (v < bottom)).any(0))

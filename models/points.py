@@ -4,21 +4,20 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
-from numba import njit
 from numpy import ndarray
 
+from .kernels import kernel
 
-@njit(cache=True, fastmath=True)
+
+@kernel(fastmath=True)
 def _inside(
-    order: ndarray, points: ndarray, centre: ndarray, size: ndarray, yaw: ndarray
+    order: ndarray, strips: ndarray, points: ndarray, centre: ndarray, size: ndarray, yaw: ndarray
 ) -> tuple[ndarray, ndarray, ndarray]:
-    sorted_x, counts = points[:, 0][order], np.zeros(len(centre), np.int64)
-    owner, claims = np.full(len(points), -1), np.zeros(len(points), np.int64)
+    """`order` sorts the points by x, and `strips` holds the part of it that each box may reach."""
+    counts, owner, claims = np.zeros(len(centre), np.int64), np.full(len(points), -1), np.zeros(len(points), np.int64)
     for box in range(len(centre) - 1, -1, -1):
-        cos, sin, radius = np.cos(yaw[box]), np.sin(yaw[box]), np.hypot(size[box, 0], size[box, 1]) / 2
-        for i in order[
-            np.searchsorted(sorted_x, centre[box, 0] - radius) : np.searchsorted(sorted_x, centre[box, 0] + radius)
-        ]:
+        cos, sin = np.cos(yaw[box]), np.sin(yaw[box])
+        for i in order[strips[box, 0] : strips[box, 1]]:
             x, y, z = points[i, 0] - centre[box, 0], points[i, 1] - centre[box, 1], points[i, 2] - centre[box, 2]
             if (
                 2 * abs(cos * x + sin * y) <= size[box, 0]
@@ -44,7 +43,9 @@ def containment(
     yaw_rad: Float[ndarray, " b"],
 ) -> Containment:
     arrays = [np.ascontiguousarray(array, float) for array in (points_m, centre_m, size_m, yaw_rad)]
-    return Containment(*_inside(np.argsort(points_m[:, 0]), *arrays))
+    order, reach = np.argsort(points_m[:, 0]), np.hypot(size_m[:, :1], size_m[:, 1:2]) / 2
+    strips = np.searchsorted(points_m[order, 0], centre_m[:, :1] + reach * [-1, 1])
+    return Containment(*_inside(order, strips, *arrays))
 
 
 def count_inside(

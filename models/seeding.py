@@ -1,6 +1,8 @@
 """Gaussians from coloured points of the LiDAR or the video, sorted into ground, background and objects."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -9,13 +11,14 @@ from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
 from .drive import DriveLog
-from .geometry import project, transform, turn
+from .geometry import turn
 from .points import containment
 from .propose import Draft
 from .propose.matching import match_views
 from .propose.scans import ABOVE_GROUND_M, Scan, frame_points, thin
-from .propose.slots import Slots, Surface
+from .propose.slots import Slots, Surface, groups
 from .scene import Gaussians, Splats
+from .threads import in_threads
 from .video import unswept_runs
 from .video_points import facing_sides, video_points
 
@@ -23,7 +26,7 @@ _SCENE_VOXEL_M, _OBJECT_VOXEL_M = 0.15, 0.05
 _OBJECT_SCORE = 0.3  # a track that never scores this much leaves its points to the background
 _SURE_SCORE, _STANDING_MPS = 0.6, 0.2
 _MARGIN_M = 0.12
-_NEIGHBOURS = 8
+_NEIGHBOURS, _SHAPED_AT_ONCE = 8, 10_000
 _DEPTH_CELLS = 100  # across an image, for telling what hides what
 _UNSEEN_GREY = 0.5
 _UNMATCHED_STEP_S = 0.9
@@ -35,43 +38,50 @@ Coloured = Float[ndarray, "n 7"]
 def _colour(log: DriveLog, scan: Scan, places: Float[ndarray, "n 3"], velocity: Float[ndarray, "n 3"]) -> Coloured:
     coloured = np.hstack([places, np.tile([_UNSEEN_GREY] * 3 + [np.inf], (len(places), 1))]).astype(np.float32)
     for view in scan.views:
-        size = np.array([view.image.width, view.image.height])
-        pixels, depth = project(
-            view.image.intrinsics, transform(view.camera_from_scene, places + velocity * view.delay_s)
-        )
-        rows = np.flatnonzero((depth > 0.3) & (pixels >= 0).all(1) & (pixels < size).all(1))
-        (u, v), depth = pixels[rows].astype(int).T, depth[rows]
-        cell = u * _DEPTH_CELLS // size[0] + v * _DEPTH_CELLS // size[0] * _DEPTH_CELLS
+        width, height = view.image.width, view.image.height
+        pixels, depth = view.project(places + velocity * view.delay_s)
+        u, v = pixels.T
+        rows = np.flatnonzero((depth > 0.3) & (u >= 0) & (u < width) & (v >= 0) & (v < height))
+        u, v, depth = u[rows].astype(int), v[rows].astype(int), depth[rows]
+        cell = u * _DEPTH_CELLS // width + v * _DEPTH_CELLS // width * _DEPTH_CELLS
         nearest = np.full(cell.max(initial=0) + 1, np.inf)
         np.minimum.at(nearest, cell, depth)
         seen = (depth < 1.25 * nearest[cell] + 0.5) & (depth < coloured[rows, 6])
-        coloured[rows[seen], 3:] = np.column_stack(
-            [log.sensors.pixels(view.image)[v[seen], u[seen]] / 255, depth[seen]]
-        )
+        coloured[rows[seen], 3:6] = log.sensors.pixels(view.image)[v[seen], u[seen]] / 255
+        coloured[rows[seen], 6] = depth[seen]
     return coloured
 
 
 def _thinned(parts: list[Coloured], voxel_m: float) -> Coloured:
     """Of each voxel, the point that was photographed from nearest."""
     points = np.concatenate([np.zeros((0, 7), np.float32), *parts])
-    points = points[np.argsort(points[:, 6], kind="stable")]
-    return np.asarray(points[thin(points, voxel_m)])
+    points = points.take(np.argsort(points[:, 6], kind="stable"), 0)
+    return np.asarray(points.take(thin(points, voxel_m), 0))
 
 
 def _gaussians(points: Coloured, voxel_m: float, opacity: Float[ndarray, " n"] | float = 0.9) -> Gaussians:
     """Each Gaussian takes the shape of its point's neighbourhood."""
     n = len(points)
     scale, rotation = np.full((n, 3), voxel_m / 2, np.float32), np.tile(np.eye(4, dtype=np.float32)[0], (n, 1))
+    places = points[:, :3].copy()
+    tree = KDTree(places, balanced_tree=False)
+
+    def shape(rows: ndarray) -> None:
+        around = places.take(tree.query(places[rows], _NEIGHBOURS)[1].T, 0)
+        around = (around - around.mean(0)).swapaxes(0, 1)
+        variance, axes = np.linalg.eigh(around.swapaxes(1, 2) @ around / _NEIGHBOURS)
+        axes[:, :, 0] = np.cross(axes[:, :, 1], axes[:, :, 2])
+        scale[rows] = (0.7 * np.sqrt(variance.clip(0))).clip(voxel_m * np.array([0.1, 0.4, 0.4]), 4 * voxel_m)
+        rotation[rows] = Rotation.from_matrix(axes, assume_valid=True).as_quat(scalar_first=True)
+
     if n > _NEIGHBOURS:
-        tree = KDTree(points[:, :3], balanced_tree=False)
-        for rows in np.array_split(tree.indices, n // 100_000 + 1):
-            around = points[tree.query(points[rows, :3], _NEIGHBOURS)[1], :3]
-            around -= around.mean(1, keepdims=True)
-            variance, axes = np.linalg.eigh(around.transpose(0, 2, 1) @ around / _NEIGHBOURS)
-            axes[:, :, 0] = np.cross(axes[:, :, 1], axes[:, :, 2])
-            scale[rows] = (0.7 * np.sqrt(variance.clip(0))).clip(voxel_m * np.array([0.1, 0.4, 0.4]), 4 * voxel_m)
-            rotation[rows] = Rotation.from_matrix(axes).as_quat()[:, [3, 0, 1, 2]]
-    return Gaussians(points[:, :3], scale, rotation, np.broadcast_to(opacity, n).astype(np.float32), points[:, 3:6])
+        list(in_threads(shape, np.array_split(tree.indices, n // _SHAPED_AT_ONCE + 1)))
+    return Gaussians(places, scale, rotation, np.broadcast_to(opacity, n).astype(np.float32), points[:, 3:6])
+
+
+def _folded(points: Coloured) -> Float[ndarray, "n 3"]:
+    """An object's two sides look alike."""
+    return np.column_stack([points[:, 0], np.abs(points[:, 1]), points[:, 2]])
 
 
 def _object(parts: list[Coloured], size_m: Float[ndarray, " 3"], surface: Surface | None) -> Gaussians:
@@ -82,11 +92,9 @@ def _object(parts: list[Coloured], size_m: Float[ndarray, " 3"], surface: Surfac
         added = np.hstack([surface.completed[:, :3] * size_m / 2, np.full((len(surface.completed), 4), _UNSEEN_GREY)])
         missing = np.ones(len(added), bool)
         if len(points):
-            missing = KDTree(points[:, :3]).query(added[:, :3])[0] > 2 * _OBJECT_VOXEL_M
-            mirrored = KDTree(np.column_stack([points[:, 0], np.abs(points[:, 1]), points[:, 2]]))
-            added[:, 3:] = points[
-                mirrored.query(np.column_stack([added[:, 0], np.abs(added[:, 1]), added[:, 2]]))[1], 3:
-            ]
+            gap_m, _ = KDTree(points[:, :3]).query(added[:, :3], distance_upper_bound=3 * _OBJECT_VOXEL_M)
+            missing = gap_m > 2 * _OBJECT_VOXEL_M
+            added[:, 3:] = points[KDTree(_folded(points)).query(_folded(added))[1], 3:]
         points, opacity = np.vstack([points, added[missing]]), np.append(opacity, surface.completed[missing, 3])
     return _gaussians(points.astype(np.float32), _OBJECT_VOXEL_M, opacity)
 
@@ -115,49 +123,68 @@ def _stand_ins(draft: Draft) -> set[int]:
     return chosen
 
 
+class _Seeds(NamedTuple):
+    ground: Coloured
+    background: Coloured
+    objects: dict[int, Coloured]  # by track, in the box's frame
+
+
+def _frame_seeds(draft: Draft, index: int, present: Slots, from_video: Float[ndarray, "n 3"] | None) -> _Seeds:
+    scan = draft.scans[index]
+    if from_video is None:
+        places, offsets_s = frame_points(draft.log, draft.log.frames[index], scan.scene_from_world)
+    else:
+        places, offsets_s = from_video, np.zeros(len(from_video))
+    low = places[:, 2] - scan.ground.at(places) < ABOVE_GROUND_M * 0.7
+    owner = np.where(low, -1, _gather(draft, index, present, places, offsets_s))
+    if from_video is not None:
+        # A doubtful object that stands still is left to its triangulated points.
+        moves = np.hypot(*present.velocity_mps.T) > _STANDING_MPS
+        shown = (match_views(present, draft.scans).score > 0) & (moves | (present.score > _SURE_SCORE))
+        sides, rows = facing_sides(scan, present[shown], draft.surfaces)
+        places, owner = np.vstack([places, sides]), np.append(owner, np.flatnonzero(shown)[rows])
+        low, offsets_s = np.pad(low, (0, len(rows))), np.zeros(len(places))
+    velocity = np.pad(present.velocity_mps, ((0, 1), (0, 1)))[owner]
+    coloured = _colour(draft.log, scan, places - velocity * offsets_s[:, None], velocity)
+    if from_video is not None:  # only a camera vouches for these points
+        coloured, owner, low = (each[np.isfinite(coloured[:, 6])] for each in (coloured, owner, low))
+    own, row = coloured[owner >= 0], owner[owner >= 0]
+    own[:, :3] = turn(own[:, :3] - present.centre_m[row], -present.yaw_rad[row])
+    objects = {int(present.track[row[members[0]]]): own[members] for members in groups(row)}
+    ground, background = (_thinned([coloured[part]], _SCENE_VOXEL_M) for part in (low, ~low & (owner < 0)))
+    return _Seeds(ground, background, objects)
+
+
+def _seeds_by_frame(draft: Draft, slots: Slots) -> Iterator[_Seeds]:
+    stand_ins = _stand_ins(draft)
+    from_video = video_points(draft.scans, sorted(stand_ins))
+    frames = (
+        (index, slots[slots.frame == index], next(from_video) if index in stand_ins else None)
+        for index in range(len(draft.scans))
+    )
+    return in_threads(lambda frame: _frame_seeds(draft, *frame), frames)
+
+
 def seed_splats(draft: Draft) -> Splats:
     slots = draft.slots[np.isin(draft.slots.track, draft.slots.track[draft.slots.score >= _OBJECT_SCORE])]
     slots = slots[np.argsort(-slots.score, kind="stable")]
     ground: list[Coloured] = []
     background: list[Coloured] = []
-    objects: dict[int, list[Coloured]] = defaultdict(list)
-    stand_ins = _stand_ins(draft)
-    from_video = video_points(draft.scans, sorted(stand_ins))
-    for index, (frame, scan) in enumerate(zip(draft.log.frames, draft.scans, strict=True)):
-        places, offsets_s = frame_points(draft.log, frame, scan.scene_from_world)
-        if index in stand_ins:
-            places = next(from_video)
-            offsets_s = np.zeros(len(places))
-        present = slots[(slots.frame == index) & (slots.score > _OBJECT_SCORE / 3)]
-        low = places[:, 2] - scan.ground.at(places) < ABOVE_GROUND_M * 0.7
-        owner = np.where(low, -1, _gather(draft, index, present, places, offsets_s))
-        if index in stand_ins:
-            # A doubtful object that stands still is left to its triangulated points.
-            moves = np.hypot(*present.velocity_mps.T) > _STANDING_MPS
-            shown = (match_views(present, draft.scans).score > 0) & (moves | (present.score > _SURE_SCORE))
-            sides, rows = facing_sides(scan, present[shown], draft.surfaces)
-            places, owner = np.vstack([places, sides]), np.append(owner, np.flatnonzero(shown)[rows])
-            low, offsets_s = np.pad(low, (0, len(rows))), np.zeros(len(places))
-        velocity = np.pad(present.velocity_mps, ((0, 1), (0, 1)))[owner]
-        coloured = _colour(draft.log, scan, places - velocity * offsets_s[:, None], velocity)
-        if index in stand_ins:  # only a camera vouches for these points
-            coloured, owner, low = (each[np.isfinite(coloured[:, 6])] for each in (coloured, owner, low))
-        for row in np.unique(owner[owner >= 0]):
-            own = coloured[owner == row]
-            own[:, :3] = turn(own[:, :3] - present.centre_m[row], -present.yaw_rad[row])
-            objects[int(present.track[row])].append(own)
-        for layer, part in ((ground, low), (background, ~low & (owner < 0))):
-            layer.append(_thinned([coloured[part]], _SCENE_VOXEL_M))
+    parts: dict[int, list[Coloured]] = defaultdict(list)
+    for seeds in _seeds_by_frame(draft, slots[slots.score > _OBJECT_SCORE / 3]):
+        for track, own in seeds.objects.items():
+            parts[track].append(own)
+        for layer, part in ((ground, seeds.ground), (background, seeds.background)):
+            layer.append(part)
             if sum(map(len, layer[1:])) > len(layer[0]):
                 layer[:] = [_thinned(layer, _SCENE_VOXEL_M)]
     tracks, first = np.unique(slots.track, return_index=True)
+    sizes_m = dict(zip(tracks.tolist(), slots.size_m[first], strict=True))
+    objects = in_threads(lambda track: _object(parts[track], sizes_m[track], draft.surfaces.get(track)), sizes_m)
     return Splats(
         draft.log.frames[0].world_from_ego[:3, 3],
         np.array([scan.scene_from_ego for scan in draft.scans]),
         _gaussians(_thinned(ground, _SCENE_VOXEL_M), _SCENE_VOXEL_M),
         _gaussians(_thinned(background, _SCENE_VOXEL_M), _SCENE_VOXEL_M),
-        {
-            t: _object(objects[t], slots.size_m[row], draft.surfaces.get(t))
-            for t, row in zip(tracks.tolist(), first, strict=True)
-        },
+        dict(zip(sizes_m, objects, strict=True)),
     )

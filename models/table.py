@@ -22,7 +22,21 @@ class Table:
 
     def __getitem__(self, rows: Any) -> Self:
         """The rows chosen by a mask, an index array or a slice."""
-        return type(self)(*[getattr(self, name)[rows] for name in self.__dataclass_fields__])
+        columns = [getattr(self, name) for name in self.__dataclass_fields__]
+        if not isinstance(rows, np.ndarray):
+            return type(self)(*[column[rows] for column in columns])
+        # `take` is several times as fast as indexing, but first copies a strided column whole.
+        rows = np.arange(len(self))[rows] if rows.dtype == bool else rows
+        return type(self)(*[column.take(rows, 0) if column.flags.c_contiguous else column[rows] for column in columns])
+
+    def put(self, rows: np.ndarray, values: Self) -> None:
+        """Overwrite some rows, in place."""
+        for name, column in self.columns().items():
+            column[rows] = getattr(values, name)
+
+    def where(self, chosen: np.ndarray, other: Self) -> Self:
+        """These rows where `chosen`, and elsewhere those of `other`."""
+        return self.concatenate([other, self])[np.arange(len(self)) + len(self) * chosen]
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:

@@ -3,20 +3,23 @@
 Each image's landmarks are spread into a coarse depth map, and a point stays if the maps of other frames bear it out.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
-from numba import njit
 from numpy import ndarray
 from scipy.ndimage import minimum_filter
 from scipy.spatial import KDTree
 
-from .geometry import project, transform, turn
-from .propose.scans import ABOVE_GROUND_M, Scan, View
+from .geometry import in_any_2d, project, transform, turn
+from .kernels import kernel
+from .propose.scans import ABOVE_GROUND_M, Scan
 from .propose.slots import Slots, Surface
+from .propose.views import View
+from .threads import in_threads
 
 _CELL_RAD, _MOST_CELLS = 0.014, 128  # of a depth map, and across it
 _NEIGHBOURS, _SPREAD_CELLS = 6, 5.0  # landmarks that give a cell its depth, and how far off they may be
@@ -39,7 +42,7 @@ class _Map(NamedTuple):
 def _to_ground(scan: Scan, eye_m: ndarray, rays: Float[ndarray, "n 3"]) -> Float[ndarray, " n"]:
     """The depth at which each ray meets the measured ground, or infinity."""
     depth_m, down = np.full(len(rays), np.inf), np.flatnonzero(rays[:, 2] < 0.05)
-    places = (eye_m + rays[down, None] * _GROUND_DEPTHS_M[:, None]).reshape(-1, 3)
+    places = np.stack([eye_m[k] + rays[down, k, None] * _GROUND_DEPTHS_M for k in range(3)], -1).reshape(-1, 3)
     above = (places[:, 2] - scan.ground.at(places)).reshape(len(down), len(_GROUND_DEPTHS_M))
     under = (above < 0).argmax(1)
     rows, under = np.flatnonzero(under), under[under > 0]
@@ -57,7 +60,7 @@ def _spread(cells: Float[ndarray, "n 2"], known: Float[ndarray, "k 2"], depth_m:
     agree = np.abs(nearness / np.sort(nearness, 1)[:, [_NEIGHBOURS // 2]] - 1) < 0.12
     weight = agree * (apart < 2 * _SPREAD_CELLS) / (apart + 0.5)
     total = weight.sum(1) + 1e-9
-    aside = np.linalg.norm((weight[..., None] * (known[nearest] - cells[:, None])).sum(1), axis=1) / total
+    aside = np.hypot(*np.einsum("nk,nki->in", weight, known.take(nearest, 0) - cells[:, None])) / total
     among = (aside < 0.5 + 0.5 * (weight * apart).sum(1) / total) & ((weight > 0).sum(1) > _NEIGHBOURS // 2)
     return np.where(among & (apart[:, 0] < _SPREAD_CELLS), total / ((weight * nearness).sum(1) + 1e-12), np.nan)
 
@@ -75,9 +78,10 @@ def _map(scan: Scan, view: View, landmarks: Float[ndarray, "n 3"]) -> _Map:
     stands = (places[:, 2] - scan.ground.at(places) > ABOVE_GROUND_M) & (depth_m < ground_m)
     # The ground is taken to be in view wherever no object and no landmark is in its way.
     tall = landmarks[:, 2] - scan.ground.at(landmarks) > ABOVE_GROUND_M
-    lies = ~stands & np.isfinite(ground_m) & (KDTree(known[tall]).query(cells)[0] > 1.5)
-    for box in () if view.detections is None else view.detections.xyxy_px[view.detections.score > 0.5] * scale:
-        lies &= ~((cells > box[:2]) & (cells < box[2:])).all(1)
+    lies = ~stands & np.isfinite(ground_m)
+    if view.detections is not None:
+        lies &= ~in_any_2d(cells, view.detections.xyxy_px[view.detections.score > 0.5] * scale)
+    lies[lies] = KDTree(known[tall]).query(cells[lies], distance_upper_bound=2)[0] > 1.5
     ground = view.eye_m + rays[lies] * ground_m[lies, None]
     depth_m = np.where(lies, ground_m, np.where(stands, depth_m, np.nan))
     nearest_m = np.nan_to_num(depth_m, nan=np.inf).reshape(shape)
@@ -92,7 +96,7 @@ def _map(scan: Scan, view: View, landmarks: Float[ndarray, "n 3"]) -> _Map:
     )
 
 
-@njit(cache=True)
+@kernel
 def _vote(places: ndarray, matrix: ndarray, depth_m: ndarray, nearest_m: ndarray, votes: Int[ndarray, "n 2"]) -> None:
     """Count the points that a map shows where they are, and those that it sees through."""
     for p in range(len(places)):
@@ -109,32 +113,45 @@ def _vote(places: ndarray, matrix: ndarray, depth_m: ndarray, nearest_m: ndarray
                     votes[p, 1] += 1
 
 
+def _maps(scan: Scan) -> list[_Map]:
+    own = scan.landmarks
+    return [_map(scan, view, own.place_m[own.image == index]) for index, view in enumerate(scan.views)]
+
+
+def _with_witnesses(frames: Iterable[list[_Map]]) -> Iterator[tuple[list[_Map], list[_Map]]]:
+    """Each frame's maps, and those of the frames around it."""
+    reach = max(_WITNESS_FRAMES)
+    padded = chain([[]] * reach, frames, [[]] * reach)
+    window = deque(islice(padded, 2 * reach), 2 * reach + 1)
+    for maps in padded:
+        window.append(maps)
+        yield window[reach], [each for step in _WITNESS_FRAMES for each in window[reach + step]]
+
+
 def video_points(scans: Sequence[Scan], frames: Sequence[int]) -> Iterator[Float[ndarray, "n 3"]]:
     """For each of these frames in turn, its points."""
     eyes = np.array([scan.eye_m for scan in scans])
     driven = np.linspace(eyes, np.vstack([eyes[1:], eyes[-1:]]), 6).reshape(-1, 3)
     path = KDTree(driven[:, :2])
 
-    @lru_cache(2 * max(_WITNESS_FRAMES) + 2)
-    def maps(at: int) -> list[_Map]:
-        scan, own = scans[frames[at]], scans[frames[at]].landmarks
-        return [_map(scan, view, own.place_m[own.image == index]) for index, view in enumerate(scan.views)]
-
-    for at in range(len(frames)):
-        standing = np.vstack([np.zeros((0, 3)), *(each.standing for each in maps(at))])
-        witnesses = [each for step in _WITNESS_FRAMES if 0 <= at + step < len(frames) for each in maps(at + step)]
+    def borne_out(frame: tuple[int, tuple[list[_Map], list[_Map]]]) -> Float[ndarray, "n 3"]:
+        index, (maps, witnesses) = frame
+        standing = np.vstack([np.zeros((0, 3)), *(each.standing for each in maps)])
         votes = np.zeros((len(standing), 2), np.int64)
         for each in witnesses:
-            _vote(standing, *each[:3], votes)
+            _vote(standing, each.cell_from_scene, each.depth_m, each.nearest_m, votes)
         standing = standing[votes[:, 0] >= 2 * votes[:, 1] + bool(witnesses)]
-        reach_m, (aside_m, nearest) = np.linalg.norm(standing - eyes[frames[at]], axis=1), path.query(standing[:, :2])
+        reach_m, (aside_m, nearest) = np.linalg.norm(standing - eyes[index], axis=1), path.query(standing[:, :2])
         above_m = standing[:, 2] - driven[nearest, 2]
         clear = (aside_m > _CLEARANCE_M) | (above_m > _CLEARANCE_M)
         # What the drive passes closely is left to the frames that see it from near.
-        near_enough = reach_m < 8 + 3 * np.hypot(aside_m, above_m)
-        company_m = KDTree(standing).query(standing, [_NEIGHBOURS])[0][:, 0]
-        standing = standing[clear & near_enough & (company_m < 0.1 + 3 * _CELL_RAD * reach_m)]
-        yield np.vstack([standing, *(each.ground for each in maps(at))])
+        kept = clear & (reach_m < 8 + 3 * np.hypot(aside_m, above_m))
+        company_m = KDTree(standing, balanced_tree=False).query(standing[kept], [_NEIGHBOURS])[0][:, 0]
+        standing = standing[kept][company_m < 0.1 + 3 * _CELL_RAD * reach_m[kept]]
+        return np.vstack([standing, *(each.ground for each in maps)])
+
+    mapped = in_threads(_maps, (scans[index] for index in frames))
+    return in_threads(borne_out, zip(frames, _with_witnesses(mapped), strict=True))
 
 
 def _rounded_box() -> Float[ndarray, "n 3"]:

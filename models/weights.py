@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 
 SHIPPED = Path(__file__).parent / "denoiser/weights"
+LIFTER_WEIGHTS = SHIPPED / "lifter.safetensors"
 
 
 def weights_path(mode: str, weights: Path | None = None) -> Path:
@@ -12,7 +13,7 @@ def weights_path(mode: str, weights: Path | None = None) -> Path:
 
 def weights_id(mode: str, weights: Path | None = None) -> str:
     """Names the content of the weights that a mode runs with, the lifter's included."""
-    paths = [SHIPPED / "lifter.safetensors", *([] if mode == "off" else [weights_path(mode, weights)])]
+    paths = [LIFTER_WEIGHTS, *([] if mode == "off" else [weights_path(mode, weights)])]
     digest = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:

@@ -3,14 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from numpy import ndarray
 
+from ..propose.sight import beam_gap
 from ..propose.slots import Draft
+from ..threads import in_threads
 from .clusters import find_clusters
 from .misalignment import Misalignment, estimate, independence
-from .pairing import Pairs, beam_gap, pair_view
+from .pairing import Pairs, pair_view
 from .result import Check
 from .stamps import stamp_offsets
 from .trajectory import Trajectory
@@ -52,13 +55,16 @@ def _stretches(draft: Draft) -> list[list[int]]:
 
 def measure(draft: Draft, frames: Sequence[int], path: Trajectory) -> dict[str, Misalignment]:
     """For each camera that has a usable box, and for all of them as one if there are several."""
-    views = defaultdict(list)
-    for frame in frames:
+
+    def pair_frame(frame: int) -> list[tuple[str, Pairs]]:
         scan = draft.scans[frame]
-        clusters, gap = find_clusters(scan, draft.slots[draft.slots.frame == frame]), beam_gap(scan)
-        for view in scan.views:
-            if len(pairs := pair_view(scan, view, clusters, path, gap)):
-                views[view.image.sensor].append(pairs)
+        clusters, gap = find_clusters(scan, draft.slots[draft.slots.frame == frame]), beam_gap(scan.ranges)
+        return [(view.image.sensor, pair_view(scan, view, clusters, path, gap)) for view in scan.views]
+
+    views = defaultdict(list)
+    for camera, pairs in chain.from_iterable(in_threads(pair_frame, frames)):
+        if len(pairs):
+            views[camera].append(pairs)
     paired = {camera: Pairs.concatenate(views[camera]) for camera in sorted(views)}
     weights = {camera: independence(pairs) for camera, pairs in paired.items()}
     if len(paired) > 1:
@@ -156,14 +162,12 @@ def check_agreement(draft: Draft) -> Check:
     figures = _figures(measured)
     if findings:
         findings.sort(key=lambda each: -each.odds)
-        return Check(
-            NAME, False, bool(findings[0].odds > HOLD_ODDS), "; ".join(each.sentence for each in findings), figures
-        )
+        message = "; ".join(each.sentence for each in findings)
+        return Check(NAME, False, bool(findings[0].odds > HOLD_ODDS), message, figures)
     judged = [camera for camera in sorted(mounts) if f"{camera}/rotation_deg" in figures]
     if not judged:
-        return Check(
-            NAME, True, False, "not enough evidence: too few clear 2D boxes lie on LiDAR objects", figures, False
-        )
+        message = "not enough evidence: too few clear 2D boxes lie on LiDAR objects"
+        return Check(NAME, True, False, message, figures, conclusive=False)
     angle, clock = (max(abs(figures[f"{each}/{name}"]) for each in judged) for name in ("rotation_deg", "clock_ms"))
     message = f"{len(judged)} of {len(mounts)} cameras agree with the LiDAR, to {angle:.1f}° and {clock:.0f} ms"
     if unjudged := sorted(set(mounts) - set(judged)):

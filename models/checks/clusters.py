@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float
-from numba import njit
 from numpy import ndarray
 from scipy import ndimage
 
+from ..kernels import kernel
 from ..propose.scans import EMPTY, HEIGHT, OFFSET, Scan
 from ..propose.slots import Slots
 from ..table import Table
@@ -36,7 +36,7 @@ class Clusters(Table):
     adrift: Float[ndarray, " n"]  # for one in no track: the share of other sweeps that found its place empty
 
 
-@njit(cache=True, fastmath=True)
+@kernel(fastmath=True)
 def _outlines(points: ndarray, group: ndarray, count: int) -> tuple[ndarray, ndarray]:
     """Each group's outline, and its sums of points, their times and their EMPTY. Group 0 is left out."""
     is_tall = np.zeros(count, np.bool_)

@@ -14,7 +14,7 @@ _LATE_SHARE, _LATE_S = 0.75, 0.3
 _FROZEN_S = 1.0
 
 
-def check_gaps(log: DriveLog, lost: Collection[str], sha256: Mapping[str, str] | None = None) -> Check:
+def check_gaps(log: DriveLog, lost: Collection[str], sha256: Mapping[str, str]) -> Check:
     """`log` still has its lost captures. This only warns: the frames table says which sensors worked in each frame."""
     keyed = {capture.path for frame in log.frames if frame.is_key for capture in (*frame.sweeps, *frame.images)}
     sensors = by_sensor(capture for frame in log.frames for capture in (*frame.sweeps, *frame.images))
@@ -35,9 +35,7 @@ def check_gaps(log: DriveLog, lost: Collection[str], sha256: Mapping[str, str] |
         # Many archives list files between keyframes that were never downloaded.
         if count := sum(capture.path in lost and capture.path in keyed for capture in captures):
             faults.append(f"{sensor} lost {count} of its keyframes' files")
-        repeats = (
-            b.timestamp_ns - a.timestamp_ns for a, b in pairwise(read) if sha256 and sha256[a.path] == sha256[b.path]
-        )
+        repeats = (b.timestamp_ns - a.timestamp_ns for a, b in pairwise(read) if sha256[a.path] == sha256[b.path])
         if (frozen_s := sum(repeats) * 1e-9) >= _FROZEN_S:
             faults.append(f"{sensor} repeats its last file for {frozen_s:.1f} s")
     figures = {"longest_silence_s": round(float(longest_s), 3), "lost_files": float(len(keyed.intersection(lost)))}

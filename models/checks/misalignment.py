@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float
-from numba import njit
 from numpy import ndarray
 
 from ..geometry import overlaps_2d
+from ..kernels import kernel
 from .pairing import AHEAD_S, RIVALS, Pairs
 
 # Standard deviations of the errors of a rig in good order, and of the turn of one that is not.
@@ -50,7 +50,7 @@ class Misalignment:
         return self.fault.score - self.sound.score
 
 
-@njit(cache=True, fastmath=True)
+@kernel(fastmath=True)
 def _weigh(
     misses: ndarray, priors: ndarray, precision: ndarray, slopes: ndarray, weight: ndarray, turn: ndarray
 ) -> tuple[ndarray, ndarray, ndarray]:

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Bool, Float
-from numba import njit
 from numpy import ndarray
 
 from .. import taxonomy as tax
 from ..geometry import overlaps_2d
-from ..propose.scans import Scan, View
-from ..propose.sight import _LOWEST_SLOPE, _SLOPE_STEP, _SLOPES, _STEPS_PER_M
+from ..kernels import kernel, subroutine
+from ..propose.scans import Scan
+from ..propose.sight import furthest_m
+from ..propose.views import View
 from ..scene import Detections
 from ..table import Table
 from .clusters import REACH_M, SIDES, Clusters
@@ -25,11 +26,9 @@ WIDEST_TURN_RAD = np.radians(12.0)
 RIVALS = 6
 _CONFIDENT, _MOST_PER_IMAGE = 0.7, 20
 _PLAIN_M, _PLAIN_SCORE = 25.0, 0.95
-_BORDER = 0.006  # of the image's size: an edge this near to the border is not the object's
 # An edge's standard error: the detector's as a share of the box, the cluster's in metres, and the optics' as an angle.
 _EDGE_SHARE, _EDGE_M, _EDGE_RAD = 0.03, 0.08, np.radians(0.15)
 _WHEELS = 0.8  # objects meet the ground somewhat inside their outline
-_ROW_SLOPES, _AROUND_COLUMNS = _LOWEST_SLOPE + _SLOPE_STEP * np.arange(_SLOPES), 10  # of Scan.ranges
 _SIZES, _HEIGHT_SPREAD = tax.TYPICAL_SIZE_M, tax.SIZE_SPREAD[:, 2] + 0.12
 
 
@@ -43,7 +42,7 @@ class Pairs(Table):
     priors: Float[ndarray, "n clocks rivals"]  # how well the cluster's size suits the class; zero past the last rival
 
 
-@njit(cache=True, fastmath=True)
+@subroutine
 def _project(out: ndarray, outline: ndarray, ground: float, dx: float, dy: float, camera_from_scene: ndarray) -> float:
     """Write a moved cluster's edges, and return its depth: zero if some of it is beside or behind the camera."""
     out[:2], out[2:], depth, m = 1e9, -1e9, 0.0, camera_from_scene
@@ -67,7 +66,7 @@ def _project(out: ndarray, outline: ndarray, ground: float, dx: float, dy: float
     return depth
 
 
-@njit(cache=True)
+@kernel(error_model="numpy")
 def _rivals(
     edges: ndarray,
     std: ndarray,
@@ -142,13 +141,14 @@ def pair_view(scan: Scan, view: View, clusters: Clusters, path: Trajectory, beam
     focal, centre = np.tile(image.intrinsics.diagonal()[:2], 2), np.tile(image.intrinsics[:2, 2], 2)
     edges = (found.xyxy_px - centre) / focal
     depth_m = _SIZES[found.category, 2] / (edges[:, 3] - edges[:, 1])
-    is_cut = np.abs(found.xyxy_px / np.tile([image.width, image.height], 2) - [0, 0, 1, 1]) < _BORDER
+    is_cut = view.at_border(found.xyxy_px)
     size = np.tile(edges[:, 2:] - edges[:, :2], 2)
     variance = (_EDGE_SHARE * size) ** 2 + (_EDGE_M / depth_m[:, None]) ** 2 + _EDGE_RAD**2
     variance[:, 1] += beam_gap**2 / 12
     variance[:, 1::2] *= np.where(is_cut[:, 0::2].any(1), 4, 1)[:, None]  # the highest and lowest parts may be cut off
     std = np.where(is_cut, np.inf, np.sqrt(variance))
-    kept = (depth_m < REACH_M * 0.9) & (is_cut.sum(1) < 2) & (_lidar_reach_m(scan, view, edges) > 0.8 * depth_m)
+    rays = np.column_stack([(edges[:, :2] + edges[:, 2:]) / 2, np.ones(len(edges))]) @ view.camera_from_scene[:3, :3]
+    kept = (depth_m < REACH_M * 0.9) & (is_cut.sum(1) < 2) & (furthest_m(scan.ranges, rays) > 0.8 * depth_m)
     edges, std = edges[kept], std[kept]
 
     # A clock that is ahead stamps an image that was taken earlier.
@@ -163,17 +163,3 @@ def pair_view(scan: Scan, view: View, clusters: Clusters, path: Trajectory, beam
     slopes = _slopes(edges) @ image.ego_from_sensor[:3, :3].T
     plain = (depth_m < _PLAIN_M) & (found.score > _PLAIN_SCORE) & ~is_cut.any(1)
     return Pairs(plain[kept], edges, std, slopes, misses, priors)
-
-
-def beam_gap(scan: Scan) -> float:
-    """The angle between the LiDAR's beams just below the horizon, where the tops of objects are."""
-    filled = (scan.ranges[:, (_ROW_SLOPES > -0.12) & (_ROW_SLOPES < 0.02)] > 0).mean(1)
-    return float(_SLOPE_STEP / np.quantile(filled[filled > 0], 0.75)) if filled.any() else 0.0
-
-
-def _lidar_reach_m(scan: Scan, view: View, edges: Float[ndarray, "n 4"]) -> Float[ndarray, " n"]:
-    """The furthest return about each box's bearing. It is short in fog, and zero where the LiDAR does not look."""
-    rays = np.column_stack([(edges[:, :2] + edges[:, 2:]) / 2, np.ones(len(edges))]) @ view.camera_from_scene[:3, :3]
-    columns = ((np.arctan2(rays[:, 1], rays[:, 0]) / np.pi + 1) / 2 * len(scan.ranges)).astype(int)
-    around = (columns[:, None] + np.arange(-_AROUND_COLUMNS, _AROUND_COLUMNS + 1)) % len(scan.ranges)
-    return np.asarray(scan.ranges.max(1)[around].max(1) / _STEPS_PER_M)

@@ -24,9 +24,8 @@ def ground_anchors(draft: Draft) -> list[Slots]:
         last_s, boxes = scan.time_s, draft.slots[draft.slots.frame == frame]
         unexplained = containment(scan.points[:, :3], boxes.centre_m, boxes.size_m + 0.8, boxes.yaw_rad).owner < 0
         things = clusters(scan.points[unexplained & (scan.points[:, HEIGHT] < 3.0)], 0.4)
-        things = things[
-            (things.count >= _LEAST_POINTS) & (things.top_m > 1.0) & (things.top_m < 2.3) & (things.span_m < 5.5)
-        ]
+        has_the_height = (things.top_m > 1.0) & (things.top_m < 2.3)
+        things = things[(things.count >= _LEAST_POINTS) & has_the_height & (things.span_m < 5.5)]
         n, category = len(things), np.where(things.span_m < 1.1, tax.PEDESTRIAN, tax.CAR)
         size = tax.TYPICAL_SIZE_M[category]
         centre = np.column_stack([things.xy_m, scan.ground.at(things.xy_m) + size[:, 2] / 2])

@@ -74,6 +74,5 @@ def augment(batch: Batch, target: BatchTargets) -> tuple[Batch, BatchTargets]:
     rows = batch.rows + 0.06 * torch.randn_like(batch.rows[:, :1]) * (batch.rows != 0)
     raster = batch.raster * (1 + 0.2 * torch.randn_like(batch.raster))
     patch_valid = batch.patch_valid & ~chance(_PATCH_DROPOUT, *batch.patch_valid.shape)
-    return batch._replace(
-        rows=rows, raster=raster, patch_valid=patch_valid, image=batch.image * ~chance(_IMAGE_DROPOUT, b, 1, 1, 1)
-    ), target
+    image = batch.image * ~chance(_IMAGE_DROPOUT, b, 1, 1, 1)
+    return batch._replace(rows=rows, raster=raster, patch_valid=patch_valid, image=image), target

@@ -14,6 +14,7 @@ from ..taxonomy import CLASSES
 
 VOXELS = (16, 8, 8)  # over a box's length, width and height
 SHAPE_TOKENS = 4
+_WIDTH = 48
 _KL_WEIGHT = 2e-4
 
 
@@ -64,25 +65,22 @@ class DecodedBoxes(NamedTuple):
 class BoxAutoencoder(Variational):
     """A box is its offset, log size ratio and yaw from the anchor, and its class."""
 
-    def __init__(self, latent: int, width: int = 48) -> None:
+    def __init__(self, latent: int) -> None:
         super().__init__(latent)
-        self.embed = mlp(24 * 3 + 10 + len(CLASSES), 2 * width, width)
-        self.over_time = nn.MultiheadAttention(width, 2, batch_first=True)
-        self.to_latent = nn.Linear(width, 2 * latent)
-        self.read, self.correct = nn.Linear(latent, 10 + len(CLASSES)), mlp(latent, width, 10 + len(CLASSES))
+        self.embed = mlp(24 * 3 + 10 + len(CLASSES), 2 * _WIDTH, _WIDTH)
+        self.over_time = nn.MultiheadAttention(_WIDTH, 2, batch_first=True)
+        self.to_latent = nn.Linear(_WIDTH, 2 * latent)
+        self.read, self.correct = nn.Linear(latent, 10 + len(CLASSES)), mlp(latent, _WIDTH, 10 + len(CLASSES))
 
     def _posterior(
         self, boxes: Float[Tensor, "b w 7"], category: Int[Tensor, "b w"], valid: Bool[Tensor, "b w"]
     ) -> Tensor:
         yaw = boxes[..., 6:]
         x, y, z = (boxes.new_tensor(CORNER_SIGNS) * boxes[..., None, 3:6].exp() / 2).unbind(-1)
-        corners = (
-            torch.stack([yaw.cos() * x - yaw.sin() * y, yaw.sin() * x + yaw.cos() * y, z], -1) + boxes[..., None, :3]
-        )
-        corners, plain = corners.flatten(-2), torch.cat([3 * boxes[..., :6], *angles(yaw[..., 0])], -1)
-        tokens = self.embed(
-            torch.cat([corners, fourier(corners, (4.0,)), plain, F.one_hot(category, len(CLASSES))], -1)
-        )
+        turned = torch.stack([yaw.cos() * x - yaw.sin() * y, yaw.sin() * x + yaw.cos() * y, z], -1)
+        corners = (turned + boxes[..., None, :3]).flatten(-2)
+        plain = 3 * boxes[..., :6], *angles(yaw[..., 0]), F.one_hot(category, len(CLASSES))
+        tokens = self.embed(torch.cat([corners, fourier(corners, (4.0,)), *plain], -1))
         tokens = tokens + self.over_time(tokens, tokens, tokens, key_padding_mask=~valid, need_weights=False)[0]
         return self.to_latent(tokens)  # type: ignore[no-any-return]
 
@@ -92,21 +90,15 @@ class BoxAutoencoder(Variational):
         return self.standard(self._posterior(boxes, category, valid))
 
     def decode(self, latent: Float[Tensor, "b w latent"]) -> DecodedBoxes:
-        offset, log_size, axis, front, classes = (self.read(latent) + self.correct(latent)).split(
-            [3, 3, 2, 2, len(CLASSES)], -1
-        )
+        decoded = self.read(latent) + self.correct(latent)
+        offset, log_size, axis, front, classes = decoded.split([3, 3, 2, 2, len(CLASSES)], -1)
         return DecodedBoxes(offset / 2, log_size / 4, axis, front, 4 * classes)
 
     def loss(self, boxes: Float[Tensor, "b w 7"], category: Int[Tensor, "b w"], valid: Bool[Tensor, "b w"]) -> Tensor:
         latent, divergence = self.sample(self._posterior(boxes, category, valid))
         decoded = self.decode(latent)
-        error = torch.cat(
-            [
-                2 * (torch.cat(decoded[:2], -1) - boxes[..., :6]),
-                torch.cat(decoded[2:4], -1) - torch.cat(angles(boxes[..., 6]), -1),
-            ],
-            -1,
-        )
+        placed = torch.cat(decoded[:2], -1) - boxes[..., :6]
+        error = torch.cat([2 * placed, torch.cat(decoded[2:4], -1) - torch.cat(angles(boxes[..., 6]), -1)], -1)
         named = F.cross_entropy(decoded.classes[valid], category[valid], label_smoothing=0.005)
         return error[valid].abs().mean() + 0.2 * named + divergence
 
@@ -128,16 +120,17 @@ def voxelise(points: Float[ndarray, "n 3"]) -> ndarray:
 class ShapeAutoencoder(Variational):
     """An object's whole surface, as a Gaussian in each voxel of its box. A token stands for a slice of its length."""
 
-    def __init__(self, latent: int, width: int = 48) -> None:
+    def __init__(self, latent: int) -> None:
         super().__init__(latent)
         self.encoder = nn.Sequential(
-            nn.Conv3d(4, width, 4, 4), nn.SiLU(), nn.Conv3d(width, 2 * width, (3, 2, 2), padding=(1, 0, 0)), nn.SiLU()
+            nn.Conv3d(4, _WIDTH, 4, 4),
+            nn.SiLU(),
+            nn.Conv3d(_WIDTH, 2 * _WIDTH, (3, 2, 2), padding=(1, 0, 0)),
+            nn.SiLU(),
         )
-        self.to_latent, self.from_latent = (
-            nn.Linear(2 * width, 2 * latent),
-            mlp(SHAPE_TOKENS * latent, 4 * width, 16 * width),
-        )
-        self.decoder = nn.Sequential(nn.SiLU(), nn.ConvTranspose3d(width, 4, 4, 4))
+        self.to_latent = nn.Linear(2 * _WIDTH, 2 * latent)
+        self.from_latent = mlp(SHAPE_TOKENS * latent, 4 * _WIDTH, 16 * _WIDTH)
+        self.decoder = nn.Sequential(nn.SiLU(), nn.ConvTranspose3d(_WIDTH, 4, 4, 4))
 
     def _posterior(self, voxels: Float[Tensor, "b 4 x y z"]) -> Tensor:
         return self.to_latent(self.encoder(voxels).flatten(2).transpose(1, 2))  # type: ignore[no-any-return]

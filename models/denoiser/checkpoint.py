@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
+from ..saving import replacing
 from . import sightlines
 from .config import Architecture
 from .evidence import PARITY
@@ -18,11 +19,9 @@ FORMAT_VERSION = "2"
 
 def save_network(network: Network, path: Path) -> None:
     description = json.dumps({"format_version": FORMAT_VERSION, "architecture": asdict(network.architecture)})
-    partial = path.with_suffix(".partial")
-    save_file(
-        {name: value.half().cpu() for name, value in network.state_dict().items()}, partial, {"splatlabel": description}
-    )
-    partial.replace(path)
+    weights = {name: value.half().cpu() for name, value in network.state_dict().items()}
+    with replacing(path) as partial:
+        save_file(weights, partial, {"splatlabel": description})
 
 
 def load_network(path: Path, device: torch.device) -> Network:

@@ -2,9 +2,9 @@
 
 import numpy as np
 from jaxtyping import Float
-from numba import njit
 from numpy import ndarray
 
+from ..kernels import kernel, subroutine
 from ..propose.scans import EMPTY, HEIGHT, OFFSET, TAKEN
 from ..propose.sight import look
 
@@ -18,12 +18,18 @@ RASTER, RASTER_CHANNELS = 15, 5  # cells along each side; points in three bands 
 _MOST_CANDIDATES = 192
 
 
-@njit(cache=True, inline="always")
+@subroutine
 def crop_radius(length_m: float) -> float:
     return 0.72 * length_m + 1.0
 
 
-@njit(cache=True, fastmath=True)
+def strips(points: Float[ndarray, "n 7"], boxes: Float[ndarray, "b 9"]) -> list[slice]:
+    """For each box, the rows of a scan's points that its crop may hold."""
+    reach = 1.42 * np.array([[crop_radius(length_m)] for length_m in boxes[:, 3].tolist()])
+    return [slice(*ends) for ends in np.searchsorted(points[:, 0], boxes[:, :1] + reach * [-1, 1]).tolist()]
+
+
+@subroutine
 def _spread_out(found: ndarray, size: ndarray, most: int) -> ndarray:
     """Farthest-point sampling that takes points in and near the box more densely than the rest."""
     n = len(found)
@@ -42,7 +48,7 @@ def _spread_out(found: ndarray, size: ndarray, most: int) -> ndarray:
     return chosen
 
 
-@njit(cache=True)
+@subroutine
 def _into_patches(points: ndarray, out: ndarray) -> int:
     """Halve the points along their longer side until they fill the patches. A short patch repeats its points."""
     patches = min((len(points) + 6) // 7, MOST_PATCHES)
@@ -55,7 +61,7 @@ def _into_patches(points: ndarray, out: ndarray) -> int:
                 for feature in range(POINT_FEATURES):
                     out[first, k, feature] = points[order[start + k % (stop - start)], feature]
             continue
-        span_x = span_y = 0.0  # plain loops, because numba takes seconds to compile a sort
+        span_x = span_y = 0.0
         for i in order[start:stop]:
             for j in order[start:stop]:
                 span_x, span_y = max(span_x, points[i, 0] - points[j, 0]), max(span_y, points[i, 1] - points[j, 1])
@@ -69,7 +75,7 @@ def _into_patches(points: ndarray, out: ndarray) -> int:
     return patches
 
 
-@njit(cache=True, fastmath=True, inline="always")
+@subroutine
 def _splat(raster: ndarray, u: float, v: float, band: int, weight: float) -> None:
     i, j = int(u + 1) - 1, int(v + 1) - 1
     for a in range(max(i, 0), min(i + 2, RASTER)):
@@ -77,7 +83,7 @@ def _splat(raster: ndarray, u: float, v: float, band: int, weight: float) -> Non
             raster[a, b, band] += weight * (1 - abs(u - a)) * (1 - abs(v - b))
 
 
-@njit(cache=True, fastmath=True)
+@kernel(fastmath=True)
 def crop(
     points: Float[ndarray, "n 7"],
     claims: Float[ndarray, " n"],
@@ -92,12 +98,8 @@ def crop(
     a point of the box's frame so that its 2D box spans [-1, 1].
     """
     cos, sin, size, radius = np.cos(box[6]), np.sin(box[6]), box[3:6], crop_radius(box[3])
-    first, end = (
-        np.searchsorted(points[:, 0], box[0] - 1.42 * radius),
-        np.searchsorted(points[:, 0], box[0] + 1.42 * radius),
-    )
-    found, count, inside = np.empty((end - first, POINT_FEATURES), np.float32), 0, 0
-    for p in range(first, end):
+    found, count, inside = np.empty((len(points), POINT_FEATURES), np.float32), 0, 0
+    for p in range(len(points)):
         dx, dy = points[p, 0] - box[0] - box[7] * points[p, OFFSET], points[p, 1] - box[1] - box[8] * points[p, OFFSET]
         x, y, z = cos * dx + sin * dy, cos * dy - sin * dx, points[p, 2] - box[2]
         if abs(x) > radius or abs(y) > radius or z > size[2] / 2 + 1.3:
@@ -122,20 +124,18 @@ def crop(
     return _into_patches(candidates[chosen], patches), count, inside
 
 
-@njit(cache=True, fastmath=True)
+@kernel(fastmath=True)
 def probe(
     ranges: ndarray, eye: ndarray, box: Float[ndarray, " 9"], half_x: float, half_y: float, out: Float[ndarray, "x y 2"]
 ) -> int:
     """On a grid about the box, add the shares of rays at its body's height that passed, and that stopped short."""
     cos, sin, rays, floor = np.cos(box[6]), np.sin(box[6]), 0, box[2] - box[5] / 2
-    radius = min(half_x / out.shape[0], half_y / out.shape[1])
+    radius = min(half_x / out.shape[0], half_y / out.shape[1], 0.15)
     for i in range(out.shape[0]):
         for j in range(out.shape[1]):
             x, y = ((2 * i + 1) / out.shape[0] - 1) * half_x, ((2 * j + 1) / out.shape[1] - 1) * half_y
-            place = box[0] + cos * x - sin * y, box[1] + sin * x + cos * y
-            before, within, behind = look(
-                ranges, eye, place[0], place[1], floor + 0.35, floor + 0.62 * box[5], min(radius, 0.15)
-            )
+            x, y = box[0] + cos * x - sin * y, box[1] + sin * x + cos * y
+            before, within, behind = look(ranges, eye, x, y, floor + 0.35, floor + 0.62 * box[5], radius)
             total = before + within + behind
             if total:
                 out[i, j, 0] += behind / total

@@ -4,6 +4,7 @@ Nothing here names a camera, a beam or a frame rate, so the same numbers come fr
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -13,8 +14,7 @@ from scipy.spatial import KDTree
 from .. import taxonomy as tax
 from ..geometry import turn
 from ..points import containment
-from ..propose.frustums import box_rays
-from ..propose.matching import Matches, match_views
+from ..propose.matching import Matches, by_view, match_views
 from ..propose.scans import Scan
 from ..propose.slots import Draft, Slots, family_of, groups
 from ..propose.smoothing import blur
@@ -55,33 +55,38 @@ def _logit(score: Float[ndarray, " n"]) -> Float[ndarray, " n"]:
     return np.where(score > 0, 0.4 * np.log((score + 0.003) / (1.003 - score)), -1.0)
 
 
-def _camera(slots: Slots, matches: Matches, scan: Scan) -> tuple[Float[ndarray, "n 15"], Float[ndarray, "n 3 4"]]:
-    """For slots of one frame: how each 2D box lies against its 3D box, and the projection into that 2D box."""
-    features, to_2d_box = np.zeros((len(slots), 15)), np.zeros((len(slots), 3, 4))
-    for rows in groups(matches.view):
-        if matches.view[rows[0]] < 0:
-            continue
-        view, own, match = scan.views[matches.view[rows[0]]], slots[rows], matches[rows]
-        centre = own.centre_m + np.pad(own.velocity_mps * view.delay_s, ((0, 0), (0, 1)))
-        towards, found = turn(view.eye_m - centre, -own.yaw_rad)[:, :2], (match.score > 0)[:, None]
-        reach = np.linalg.norm(towards, axis=1, keepdims=True) + 1e-3
-        detected, projected = box_rays(view, match.detected_px), box_rays(view, match.projected_px)
-        miss = np.sin(detected - projected) * reach / np.sqrt(own.size_m[:, [1, 1, 1, 2, 2]])
-        extent = match.detected_px[:, 2:] - match.detected_px[:, :2] + 1
-        miss = np.column_stack([miss[:, 0] + miss[:, 2], miss[:, 1], miss[:, 0] - miss[:, 2], miss[:, 3:]])
-        cut = 1.0 * (np.abs(match.detected_px / ([view.image.width, view.image.height] * 2) - [0, 0, 1, 1]) < 0.006)
-        cut = np.column_stack([cut[:, 0] + cut[:, 2], cut[:, 0] - cut[:, 2], cut[:, [1, 3]]])
-        ratio = np.log(extent / (match.projected_px[:, 2:] - match.projected_px[:, :2] + 1))
-        height = np.log(30 * extent[:, 1:] / view.image.width)
-        features[rows] = np.hstack([np.ones_like(reach), towards / reach, 3 * np.tanh(miss), cut, 2 * ratio, height])
-        scene_from_box = np.tile(np.eye(4), (len(rows), 1, 1))
-        scene_from_box[:, :3, :3] = turn(np.eye(3), own.yaw_rad[:, None]).transpose(0, 2, 1)
-        scene_from_box[:, :3, 3] = centre
-        to_pixels = view.image.intrinsics @ view.camera_from_scene[:3] @ scene_from_box
-        middle = (match.detected_px[:, :2] + match.detected_px[:, 2:]) / 2
-        to_pixels[:, :2] = (to_pixels[:, :2] - middle[..., None] * to_pixels[:, 2:]) / extent[..., None] * 2
-        to_2d_box[rows] = to_pixels * found[..., None]
-    return features, to_2d_box
+def _nearest(among: ndarray, keys: ndarray, count: int) -> tuple[Float[ndarray, "n k"], Int[ndarray, "n k"]]:
+    apart, nearest = KDTree(among).query(keys, range(1, min(count, len(among)) + 1))
+    return apart, nearest
+
+
+def _camera(
+    slots: Slots, matches: Matches, scans: list[Scan]
+) -> tuple[Float[ndarray, "n 15"], Float[ndarray, "n 3 4"]]:
+    """How each 2D box lies against its 3D box, and the projection from the 3D box's frame into that 2D box."""
+    n = len(slots)
+    eye, delay_s, width_px, to_pixels = np.zeros((n, 3)), np.zeros((n, 1)), np.ones((n, 1)), np.zeros((n, 3, 4))
+    miss, cut = np.zeros((n, 5)), np.zeros((n, 4))
+    for view, rows in by_view(slots, matches, scans):
+        eye[rows], delay_s[rows], width_px[rows] = view.eye_m, view.delay_s, view.image.width
+        to_pixels[rows] = view.image.intrinsics @ view.camera_from_scene[:3]
+        miss[rows] = view.box_rays(matches.detected_px[rows]) - view.box_rays(matches.projected_px[rows])
+        cut[rows] = view.at_border(matches.detected_px[rows])
+    centre = slots.centre_after(delay_s)
+    towards = turn(eye - centre, -slots.yaw_rad)[:, :2]
+    reach = np.linalg.norm(towards, axis=1, keepdims=True) + 1e-3
+    miss = np.sin(miss) * reach / np.sqrt(slots.size_m[:, [1, 1, 1, 2, 2]])
+    miss = np.column_stack([miss[:, 0] + miss[:, 2], miss[:, 1], miss[:, 0] - miss[:, 2], miss[:, 3:]])
+    extent, projected = (box[:, 2:] - box[:, :2] + 1 for box in (matches.detected_px, matches.projected_px))
+    sizes = 2 * np.log(extent / projected), np.log(30 * extent[:, 1:] / width_px)
+    features = np.hstack([np.ones((n, 1)), towards / reach, 3 * np.tanh(miss), sightlines.edge_features(cut), *sizes])
+
+    scene_from_box = np.tile(np.eye(4), (n, 1, 1))
+    scene_from_box[:, :3, :3] = turn(np.eye(3), slots.yaw_rad[:, None]).transpose(0, 2, 1)
+    scene_from_box[:, :3, 3] = centre
+    to_2d_box, middle = to_pixels @ scene_from_box, (matches.detected_px[:, :2] + matches.detected_px[:, 2:]) / 2
+    to_2d_box[:, :2] = (to_2d_box[:, :2] - middle[..., None] * to_2d_box[:, 2:]) / extent[..., None] * 2
+    return np.where(matches.view[:, None] >= 0, features, 0), to_2d_box * (matches.score > 0)[:, None, None]
 
 
 def _history(
@@ -89,17 +94,8 @@ def _history(
 ) -> Float[ndarray, "n 19"]:
     """How the detectors treated the track: around each frame, and over the whole log."""
     found, in_view, score = matches.score > 0, matches.view >= 0, matches.score
-    each = np.column_stack(
-        [
-            in_view,
-            found,
-            score**4,
-            score * matches.iou,
-            matches.kin,
-            given_score,
-            _CLASSES[matches.category] * score[:, None],
-        ]
-    )
+    classes = _CLASSES[matches.category] * score[:, None]
+    each = np.column_stack([in_view, found, score**4, score * matches.iou, matches.kin, given_score, classes])
     features = np.zeros((len(slots), 19))
     for rows in groups(slots.track):
         times, total, nearby = times_s[rows], each[rows].sum(0), blur(times_s[rows], each[rows, :4], 1.2)
@@ -121,27 +117,15 @@ def _given(slots: Slots, given: Slots) -> Float[ndarray, "n 18"]:
     def keys(boxes: Slots) -> ndarray:
         return np.column_stack([boxes.places(), (family_of(boxes.category) == tax.VEHICLE) * 100.0])
 
-    apart, nearest = (
-        np.reshape(a, (len(slots), -1)) for a in KDTree(keys(given)).query(keys(slots), min(3, len(given)))
-    )
+    apart, nearest = _nearest(keys(given), keys(slots), 3)
     gate = 0.7 + 0.35 * slots.size_m[:, :1]
     best = np.arange(len(slots)), (given.score[nearest] * (1 - apart / gate) * (apart < gate)).argmax(1)
     theirs = given[nearest[best]]
-    offset, yaw = (
-        turn(theirs.centre_m - slots.centre_m, -slots.yaw_rad) / np.sqrt(slots.size_m[:, 1:2]),
-        theirs.yaw_rad - slots.yaw_rad,
-    )
+    offset = turn(theirs.centre_m - slots.centre_m, -slots.yaw_rad) / np.sqrt(slots.size_m[:, 1:2])
+    yaw = theirs.yaw_rad - slots.yaw_rad
     angles = np.cos(yaw), np.sin(yaw), np.cos(2 * yaw), np.sin(2 * yaw)
-    features[:] = np.column_stack(
-        [
-            theirs.score * 2,
-            3 * offset,
-            *angles,
-            4 * np.log(theirs.size_m / slots.size_m),
-            _CLASSES[theirs.category],
-            np.zeros(len(slots)),
-        ]
-    )
+    larger = 4 * np.log(theirs.size_m / slots.size_m)
+    features[:, :-1] = np.column_stack([theirs.score * 2, 3 * offset, *angles, larger, _CLASSES[theirs.category]])
     features *= apart[best][:, None] < gate
     features[:, -1] = np.isin(slots.frame, given.frame)
     return features
@@ -157,48 +141,59 @@ def _context(slots: Slots, scans: list[Scan]) -> Float[ndarray, "n 12"]:
     parked = np.flatnonzero(slots.still & (family_of(slots.category) == tax.VEHICLE) & (slots.score > 0.4))
     axis, keys = np.zeros((len(slots), 2)), slots.places()
     if len(parked):
-        apart, nearest = (
-            np.reshape(a, (len(slots), -1)) for a in KDTree(keys[parked]).query(keys, min(5, len(parked)))
-        )
+        apart, nearest = _nearest(keys[parked], keys, 5)
         angle = 2 * (slots.yaw_rad[parked[nearest]] - slots.yaw_rad[:, None])
         weight = np.exp(-apart / 5) * (parked[nearest] != np.arange(len(slots))[:, None])
         axis = np.stack([(weight * np.cos(angle)).sum(1), (weight * np.sin(angle)).sum(1)], 1)
     return np.hstack([*parts, axis])
 
 
+def _lidar(slots: Slots, scans: list[Scan]) -> Float[ndarray, "n 5"]:
+    """Where the LiDAR stands, as seen from each slot."""
+    eyes = np.array([(*scan.eye_m, scan.has_lidar) for scan in scans])[slots.frame]
+    towards = turn(eyes[:, :3] - slots.centre_m, -slots.yaw_rad)
+    reach = np.hypot(*towards[:, :2].T) + 1e-3
+    return np.column_stack([towards[:, :2] / reach[:, None], np.log(reach / 20), towards[:, 2] / 2, eyes[:, 3]])
+
+
+class _Swept(NamedTuple):
+    num_patches: Int[ndarray, " rows"]
+    patches: Float[ndarray, "patches patch features"]
+    counts: Int[ndarray, "rows 3"]  # the points around each box and inside it, and the rays towards it
+    probes: Float[ndarray, "rows x y 2"]
+    rasters: Float[ndarray, "tracks raster raster channels"]
+
+
+def _swept(slots: Slots, to_2d_box: Float[ndarray, "n 3 4"], scans: list[Scan]) -> _Swept:
+    """The points and the empty space around each row, and around each track over the whole log."""
+    n, lengths = len(slots), np.bincount(slots.track)
+    boxes = np.column_stack([slots.centre_m, slots.size_m, slots.yaw_rad, slots.velocity_mps])
+    patches = np.empty((n, crops.MOST_PATCHES, crops.PATCH, crops.POINT_FEATURES), np.float32)
+    counts, probes = np.zeros((n, 4), int), np.zeros((n, *crops.PROBES, 2), np.float32)
+    rasters = np.zeros((len(lengths), crops.RASTER, crops.RASTER, crops.RASTER_CHANNELS), np.float32)
+    is_probed = slots.frame % (lengths[slots.track] // _RASTER_FRAMES + 1) == 0
+    for rows in groups(slots.frame):
+        present, scan = slots[rows], scans[slots.frame[rows[0]]]
+        claims = containment(scan.points[:, :3], present.centre_m, present.size_m, present.yaw_rad).claims
+        for row, near in zip(rows.tolist(), crops.strips(scan.points, boxes[rows]), strict=True):
+            box, raster = boxes[row], rasters[slots.track[row]]
+            counts[row, :3] = crops.crop(scan.points[near], claims[near], box, to_2d_box[row], patches[row], raster)
+            halves = 0.7 * box[3] + 0.1, 0.5 * box[4] + 0.1
+            counts[row, 3] = crops.probe(scan.ranges, scan.eye_m, box, *halves, probes[row])
+            if is_probed[row]:
+                radius = crops.crop_radius(box[3])
+                crops.probe(scan.ranges, scan.eye_m, box, radius, radius, raster[..., 3:])
+    probed = np.bincount(slots.track, is_probed)
+    rasters[..., :3] = 0.4 * np.log1p(rasters[..., :3] * 30 / np.maximum(lengths, 8)[:, None, None, None])
+    rasters[..., 3:] = np.sqrt(rasters[..., 3:] / np.maximum(probed, 1)[:, None, None, None])
+    return _Swept(counts[:, 0], patches[np.arange(crops.MOST_PATCHES) < counts[:, :1]], counts[:, 1:], probes, rasters)
+
+
 def gather_evidence(draft: Draft, slots: Slots) -> tuple[Evidence, Matches]:
     """For slots of the model's own classes, with tracks numbered from zero."""
     n, matches, times_s = len(slots), match_views(slots, draft.scans), draft.times_s[slots.frame]
-    boxes = np.column_stack([slots.centre_m, slots.size_m, slots.yaw_rad, slots.velocity_mps])
-    patches = np.empty((n, crops.MOST_PATCHES, crops.PATCH, crops.POINT_FEATURES), np.float32)
-    lengths = np.bincount(slots.track)
-    rasters, probed = (
-        np.zeros((len(lengths), crops.RASTER, crops.RASTER, crops.RASTER_CHANNELS), np.float32),
-        np.zeros(len(lengths)),
-    )
-    counts, probes = np.zeros((n, 4), int), np.zeros((n, *crops.PROBES, 2), np.float32)
-    camera, lidar = np.zeros((n, 15)), np.zeros((n, 5))
-    for rows in groups(slots.frame):
-        present, scan = slots[rows], draft.scans[slots.frame[rows[0]]]
-        camera[rows], to_2d_box = _camera(present, matches[rows], scan)
-        towards = turn(scan.eye_m - present.centre_m, -present.yaw_rad)
-        reach = np.hypot(*towards[:, :2].T) + 1e-3
-        lidar[rows] = np.column_stack(
-            [towards[:, :2] / reach[:, None], np.log(reach / 20), towards[:, 2] / 2, np.full(len(rows), scan.has_lidar)]
-        )
-        claims = containment(scan.points[:, :3], present.centre_m, present.size_m, present.yaw_rad).claims
-        for row, projection in zip(rows, to_2d_box, strict=True):
-            box, track = boxes[row], slots.track[row]
-            counts[row, :3] = crops.crop(scan.points, claims, box, projection, patches[row], rasters[track])
-            counts[row, 3] = crops.probe(
-                scan.ranges, scan.eye_m, box, 0.7 * box[3] + 0.1, 0.5 * box[4] + 0.1, probes[row]
-            )
-            if slots.frame[row] % (lengths[track] // _RASTER_FRAMES + 1) == 0:
-                radius = crops.crop_radius(box[3])
-                crops.probe(scan.ranges, scan.eye_m, box, radius, radius, rasters[track, ..., 3:])
-                probed[track] += 1
-    rasters[..., :3] = 0.4 * np.log1p(rasters[..., :3] * 30 / np.maximum(lengths, 8)[:, None, None, None])
-    rasters[..., 3:] = np.sqrt(rasters[..., 3:] / np.maximum(probed, 1)[:, None, None, None])
+    camera, to_2d_box = _camera(slots, matches, draft.scans)
+    swept = _swept(slots, to_2d_box, draft.scans)
     given, found = _given(slots, draft.given), (matches.score > 0)[:, None]
     rows = np.column_stack(
         [
@@ -206,8 +201,8 @@ def gather_evidence(draft: Draft, slots: Slots) -> tuple[Evidence, Matches]:
             _CLASSES[slots.category],
             slots.still,
             np.arcsinh(turn(slots.velocity_mps, -slots.yaw_rad)),
-            lidar,
-            0.4 * np.log1p(counts[:, 1:]),
+            _lidar(slots, draft.scans),
+            0.4 * np.log1p(swept.counts),
             camera,
             found,
             _logit(matches.score),
@@ -217,10 +212,10 @@ def gather_evidence(draft: Draft, slots: Slots) -> tuple[Evidence, Matches]:
             given,
             _context(slots, draft.scans),
             sightlines.sightline_features(slots, matches, draft.scans),
-            probes.reshape(n, -1),
+            swept.probes.reshape(n, -1),
         ]
     )
-    anchor = np.column_stack([boxes[:, :7], times_s, slots.still]).astype(np.float32)
-    patches = patches[np.arange(crops.MOST_PATCHES) < counts[:, :1]]
-    small = [array.astype(np.float16) for array in (rows.clip(-8, 8), patches, rasters, np.zeros((n, 0, 0)))]
-    return Evidence(slots.track, anchor, small[0], counts[:, 0], *small[1:]), matches
+    anchor = np.column_stack([slots.centre_m, slots.size_m, slots.yaw_rad, times_s, slots.still]).astype(np.float32)
+    rows, patches, rasters = (array.astype(np.float16) for array in (rows.clip(-8, 8), swept.patches, swept.rasters))
+    image = np.zeros((n, 0, 0), np.float16)
+    return Evidence(slots.track, anchor, rows, swept.num_patches, patches, rasters, image), matches

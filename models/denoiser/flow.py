@@ -41,7 +41,7 @@ def pure_without_lidar(batch: Batch, sigma: Float[Tensor, " b"]) -> Float[Tensor
 
 
 def add_noise(clean: Latents, sigma: Float[Tensor, " b"], generator: torch.Generator | None = None) -> Latents:
-    """Noise is drawn on the CPU, so that a seed gives the same on every device."""
+    """Noise is drawn on the CPU, where the generator is."""
     return Latents(
         *(x.lerp(torch.randn(x.shape, generator=generator).to(x.device), sigma[:, None, None]) for x in clean)
     )

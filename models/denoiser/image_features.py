@@ -8,8 +8,8 @@ from torch.nn import functional as F
 from torchvision.ops import roi_align
 from transformers import AutoImageProcessor, AutoModel
 
-from ..propose.matching import Matches
-from ..propose.slots import Draft, Slots, groups
+from ..propose.matching import Matches, by_view
+from ..propose.slots import Draft, Slots
 from .network import IMAGE_PLACES
 
 _PATCHES_ACROSS = 48
@@ -25,12 +25,9 @@ class ImageEncoder:
     @torch.inference_mode()
     def _features(self, pixels: ndarray) -> Float[torch.Tensor, "1 channels down across"]:
         patch, down = self.network.config.patch_size, round(_PATCHES_ACROSS * pixels.shape[0] / pixels.shape[1])
-        image = self.processor(images=pixels, do_resize=False, do_center_crop=False, return_tensors="pt")[
-            "pixel_values"
-        ]
-        image = F.interpolate(
-            image.to(self.device), (down * patch, _PATCHES_ACROSS * patch), mode="bilinear", antialias=True
-        )
+        inputs = self.processor(images=pixels, do_resize=False, do_center_crop=False, return_tensors="pt")
+        size = down * patch, _PATCHES_ACROSS * patch
+        image = F.interpolate(inputs["pixel_values"].to(self.device), size, mode="bilinear", antialias=True)
         tokens = self.network(image, interpolate_pos_encoding=True).last_hidden_state[:, -down * _PATCHES_ACROSS :]
         return tokens.transpose(1, 2).unflatten(2, (down, _PATCHES_ACROSS))  # type: ignore[no-any-return]
 
@@ -38,13 +35,9 @@ class ImageEncoder:
         self, draft: Draft, slots: Slots, matches: Matches, cache: dict[str, torch.Tensor]
     ) -> Float[ndarray, "rows places channels"]:
         """Zero for a row that no camera sees. `cache` keeps the log's feature maps between calls."""
-        result, seen = (
-            np.zeros((len(slots), IMAGE_PLACES, self.channels), np.float16),
-            np.flatnonzero(matches.view >= 0),
-        )
-        for group in groups(slots.frame[seen] * (matches.view.max() + 1) + matches.view[seen]):
-            rows = seen[group]
-            image = draft.scans[slots.frame[rows[0]]].views[matches.view[rows[0]]].image
+        result = np.zeros((len(slots), IMAGE_PLACES, self.channels), np.float16)
+        for view, rows in by_view(slots, matches, draft.scans):
+            image = view.image
             if image.path not in cache:
                 cache[image.path] = self._features(draft.log.sensors.pixels(image)).half().cpu()
             boxes = matches.projected_px[rows]

@@ -49,36 +49,35 @@ def per_patch(values: Float[Tensor, "b w d"], batch: Batch) -> Float[Tensor, "b 
 def _place(local_m: Float[Tensor, "*n 3"], pose: Float[Tensor, "*n 5"]) -> Float[Tensor, "*n 4"]:
     """From an anchor's frame to the window's space and time."""
     (x, y, z), cos, sin = local_m.unbind(-1), pose[..., 3].cos(), pose[..., 3].sin()
-    return torch.stack(
-        [
-            pose[..., 0] + cos * x - sin * y,
-            pose[..., 1] + sin * x + cos * y,
-            pose[..., 2] + z,
-            pose[..., 4].expand_as(x),
-        ],
-        -1,
-    )
+    x, y = pose[..., 0] + cos * x - sin * y, pose[..., 1] + sin * x + cos * y
+    return torch.stack([x, y, pose[..., 2] + z, pose[..., 4].expand_as(x)], -1)
+
+
+def _voted(
+    batch: Batch, offset_m: Tensor, opacity: Tensor, votes_m: Tensor, pull: Float[Tensor, "b w 3"]
+) -> Float[Tensor, "b w 3"]:
+    """Each offset, drawn by `pull` towards the object's own Gaussians in its frame, and halfway to their votes."""
+    weight = (opacity.sigmoid() * batch.patch_valid[..., None])[..., None]
+    of_frame = batch.patch_frame[:, None] == torch.arange(offset_m.shape[1], device=offset_m.device)[:, None]
+    weighted = weight * torch.cat([batch.patches[..., :3], votes_m, torch.ones_like(weight)], -1)
+    sums = of_frame.float() @ weighted.sum(2)
+    middle, voted, seen = torch.split(sums / (sums[..., 6:] + 0.5), [3, 3, 1], -1)
+    return offset_m + pull * (middle - seen * offset_m.detach()) + 0.5 * (voted - seen * offset_m.detach())
 
 
 class Network(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture, width = architecture, architecture.width
-        self.box_autoencoder, self.shape_autoencoder = (
-            BoxAutoencoder(architecture.box_latent),
-            ShapeAutoencoder(architecture.shape_latent),
-        )
+        self.box_autoencoder = BoxAutoencoder(architecture.box_latent)
+        self.shape_autoencoder = ShapeAutoencoder(architecture.shape_latent)
         self.position, self.modality = mlp(4 + 24 + 8 + 6, 64, width), nn.Parameter(0.1 * torch.randn(5, width))
         self.point_in, self.point_out = nn.Linear(crops.POINT_FEATURES + 7, _POINT_WIDTH), nn.Linear(_POINT_WIDTH, 64)
-        self.patch, self.frame_of_patch, self.patches_of_frame = (
-            nn.Linear(64, width),
-            nn.Linear(width, width),
-            nn.Linear(64, width),
-        )
-        self.row, self.box_in = (
-            mlp(ROW_FEATURES + 7, 2 * width, width),
-            nn.Linear(architecture.box_latent, width, bias=False),
-        )
+        self.patch = nn.Linear(64, width)
+        self.frame_of_patch = nn.Linear(width, width)
+        self.patches_of_frame = nn.Linear(64, width)
+        self.row = mlp(ROW_FEATURES + 7, 2 * width, width)
+        self.box_in = nn.Linear(architecture.box_latent, width, bias=False)
         tile = (crops.RASTER // _TILES) ** 2 * crops.RASTER_CHANNELS
         self.tile = mlp(tile, width, width)
         self.tile_tokens = nn.Parameter(0.1 * torch.randn(_TILES**2, width))
@@ -89,10 +88,8 @@ class Network(nn.Module):
         self.transformer = Transformer(width, architecture.depth, architecture.heads, architecture.image_channels > 0)
         if architecture.joint:
             self.shape_tokens = nn.Parameter(0.1 * torch.randn(SHAPE_TOKENS, width))
-            self.shape_in, self.shape_out = (
-                nn.Linear(architecture.shape_latent, width),
-                nn.Linear(width, architecture.shape_latent),
-            )
+            self.shape_in = nn.Linear(architecture.shape_latent, width)
+            self.shape_out = nn.Linear(width, architecture.shape_latent)
             self.point_context, self.point_head = nn.Linear(width, _POINT_WIDTH), nn.Linear(_POINT_WIDTH, 4)
         if architecture.image_channels:
             self.image_in = nn.Linear(architecture.image_channels, width)
@@ -115,38 +112,22 @@ class Network(nn.Module):
         size, place = per_patch(batch.size_m, batch)[:, :, None], batch.patches[..., :3]
         scaled, middle = 2 * place / size, place.mean(2)
         depth = (size / 2 - place.abs()) * 3
-        features = torch.cat(
-            [scaled, depth.tanh(), depth.amin(-1, keepdim=True).tanh(), place / 2, batch.patches[..., 3:]], -1
-        )
-        points = self.point_in(features)
+        features = scaled, depth.tanh(), depth.amin(-1, keepdim=True).tanh(), place / 2, batch.patches[..., 3:]
+        points = self.point_in(torch.cat(features, -1))
         patches = self.point_out(F.relu(points)).max(2).values
-        where = _place(middle, per_patch(batch.pose, batch))
-        tokens = [
-            self.patch(patches)
-            + per_patch(self.frame_of_patch(frames), batch)
-            + self._encoding(_SEEDED, where, batch.patch_frame.float())
-        ]
+        encoding = self._encoding(_SEEDED, _place(middle, per_patch(batch.pose, batch)), batch.patch_frame.float())
+        tokens = [self.patch(patches) + per_patch(self.frame_of_patch(frames), batch) + encoding]
         side, timeless = crops.RASTER // _TILES, batch.pose.new_full((len(frames), _TILES**2), -4.0)
-        tiles = (
-            batch.raster.unflatten(2, (_TILES, side))
-            .unflatten(1, (_TILES, side))
-            .transpose(2, 3)
-            .flatten(3)
-            .flatten(1, 2)
-        )
+        tiles = batch.raster.unflatten(2, (_TILES, side)).unflatten(1, (_TILES, side)).transpose(2, 3)
+        tiles = tiles.flatten(3).flatten(1, 2)
         steps = torch.linspace(-0.6, 0.6, _TILES, device=tiles.device)
         where = F.pad(torch.cartesian_prod(steps, steps), (0, 2)) * batch.size_m[:, :1, :1]
         tokens.append(self.tile(tiles) + self.tile_tokens + self._encoding(_GATHERED, where, timeless))
         if self.architecture.joint:
-            where = (
-                F.pad(torch.linspace(-0.375, 0.375, SHAPE_TOKENS, device=tiles.device)[:, None], (0, 3))
-                * batch.size_m[:, :1, :1]
-            )
-            tokens.append(
-                self.shape_in(noisy.shape)
-                + self.shape_tokens
-                + self._encoding(_SHAPE, where, timeless[:, :SHAPE_TOKENS])
-            )
+            steps = torch.linspace(-0.375, 0.375, SHAPE_TOKENS, device=tiles.device)
+            where = F.pad(steps[:, None], (0, 3)) * batch.size_m[:, :1, :1]
+            encoding = self._encoding(_SHAPE, where, timeless[:, :SHAPE_TOKENS])
+            tokens.append(self.shape_in(noisy.shape) + self.shape_tokens + encoding)
         return torch.cat(tokens, 1), points, patches
 
     def _transform(self, batch: Batch, noisy: Latents, sigma: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -163,9 +144,8 @@ class Network(nn.Module):
         valid = torch.cat([batch.patch_valid, always, batch.valid, always[:, :4]], 1)
         image, image_valid = boxes[:, :0], batch.valid.repeat_interleave(IMAGE_PLACES, 1)
         if self.architecture.image_channels:
-            image = (
-                self.image_in(batch.image) + self.image_places + where[:, :, None] + self.modality[_IMAGE]
-            ).flatten(1, 2)
+            image = self.image_in(batch.image) + self.image_places + where[:, :, None] + self.modality[_IMAGE]
+            image = image.flatten(1, 2)
         return (*self.transformer(gaussians, boxes, valid, sigma, image, image_valid), points)  # type: ignore[return-value]
 
     def forward(self, batch: Batch, noisy: Latents, sigma: Float[Tensor, " b"]) -> Prediction:
@@ -183,22 +163,10 @@ class Network(nn.Module):
         unit = batch.size_m[..., 1:2].sqrt()
         offset_m, opacity = (decoded.offset + 0.3 * offset[..., :3]) * unit, 2 * judged[..., 0]
         # A Gaussian's denoised place in its object says where the object's centre is.
-        votes_m = (
-            per_patch(offset_m.detach(), batch)[:, :, None] + judged[..., 1:] * 0.5 * per_patch(unit, batch)[:, :, None]
-        )
+        aside_m = judged[..., 1:] * 0.5 * per_patch(unit, batch)[:, :, None]
+        votes_m = per_patch(offset_m.detach(), batch)[:, :, None] + aside_m
         if self.architecture.joint:
-            weight = (opacity.sigmoid() * batch.patch_valid[..., None])[..., None]
-            of_frame = (batch.patch_frame[:, None] == torch.arange(w, device=device)[:, None]).float()
-            voted = of_frame @ (weight * torch.cat([batch.patches[..., :3], votes_m, torch.ones_like(weight)], -1)).sum(
-                2
-            )
-            mean = voted[..., :6] / (voted[..., 6:] + 0.5)
-            seen = voted[..., 6:] / (voted[..., 6:] + 0.5)
-            offset_m = (
-                offset_m
-                + offset[..., 3:] * (mean[..., :3] - seen * offset_m.detach())
-                + 0.5 * (mean[..., 3:] - seen * offset_m.detach())
-            )
+            offset_m = _voted(batch, offset_m, opacity, votes_m, offset[..., 3:])
         log_std = (confidence[..., 2:] - 1.5).clamp(-4.5, 2)
         return Prediction(
             clean,

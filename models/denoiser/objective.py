@@ -53,9 +53,8 @@ def _nearest(slots: Slots, truth: Slots, scans: list[Scan], favourite: Int[ndarr
         apart = np.hypot(away[..., 0] * reach / np.hypot(reach, slack), away[..., 1])
         apart *= np.where(is_favourite & (not scan.has_lidar), 0.7, 1)
         ours, true = tax.FAMILY[slots.category[rows], None], tax.FAMILY[truth.category[theirs]]
-        cost = np.where(
-            (ours == tax.VEHICLE) == (true == tax.VEHICLE), apart / reach * np.where(ours == true, 1, 1.4), np.inf
-        )
+        cost = apart / reach * np.where(ours == true, 1, 1.4)
+        cost[(ours == tax.VEHICLE) != (true == tax.VEHICLE)] = np.inf
         best = (np.where(cost < 1, cost, np.inf) * np.where(is_favourite, 0.75, 1)).argmin(1)
         result[rows] = np.where(cost[np.arange(len(rows)), best] < 1, theirs[best], -1)
     return result
@@ -128,13 +127,11 @@ def losses(batch: Batch, target: BatchTargets, clean: Latents, predicted: Predic
     }
     if not joint:
         return parts
-    true = per_patch(
-        torch.cat([offset_m, batch.size_m * target.box[..., 3:6].exp(), front, real[..., None]], -1), batch
-    )[:, :, None]
+    of_frames = torch.cat([offset_m, batch.size_m * target.box[..., 3:6].exp(), front, real[..., None]], -1)
+    true = per_patch(of_frames, batch)[:, :, None]
     (x, y, z), cos, sin = (batch.patches[..., :3] - true[..., :3]).unbind(-1), true[..., 6], true[..., 7]
-    inside = (torch.stack([cos * x + sin * y, cos * y - sin * x, z], -1).abs() < true[..., 3:6] / 2 + 0.06).all(
-        -1
-    ) * true[..., 8]
+    local = torch.stack([cos * x + sin * y, cos * y - sin * x, z], -1)
+    inside = (local.abs() < true[..., 3:6] / 2 + 0.06).all(-1) * true[..., 8]
     seeded = batch.patch_valid[..., None].expand_as(inside).float()
     return parts | {
         "opacity": 2 * _mean(F.binary_cross_entropy_with_logits(predicted.opacity, inside, reduction="none"), seeded),

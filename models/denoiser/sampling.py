@@ -14,9 +14,9 @@ from scipy.special import expit, logit
 
 from .. import taxonomy as tax
 from ..geometry import turn
-from ..propose.slots import Draft, Slots, Surface, groups
+from ..propose.slots import LEAST_SCORE, Draft, Slots, Surface, groups
 from ..propose.upkeep import extend, merge
-from ..weights import weights_id, weights_path
+from ..weights import weights_path
 from .anchors import ground_anchors
 from .autoencoders import SHAPE_TOKENS
 from .checkpoint import load_network
@@ -27,9 +27,8 @@ from .network import Latents
 from .registration import BARE_BOX, register
 from .windows import Packer, cut_windows
 
-STEPS = 3
+_STEPS = 3
 _BATCH = {"cpu": 64, "cuda": 1024}
-_LEAST_SCORE = 0.015
 _FAIR_SCORE, _OVERRULED_SHARE = 0.3, 0.4
 # Roads hold far more things that pass for an object than the simulator does, which lowers the odds of every box.
 _ROAD_LOG_ODDS = -1.0
@@ -37,18 +36,11 @@ _SOLID = 0.5  # the opacity from which a completed Gaussian is kept
 
 
 class Denoiser:
-    def __init__(
-        self,
-        mode: Literal["joint", "boxes-only"],
-        device: torch.device,
-        weights: Path | None = None,
-        steps: int = STEPS,
-    ) -> None:
+    def __init__(self, mode: Literal["joint", "boxes-only"], device: torch.device, weights: Path | None = None) -> None:
         path = weights_path(mode, weights)
-        self.network, self.device, self.steps = load_network(path, device), device, steps
+        self.network, self.device, self.image_encoder = load_network(path, device), device, None
         if self.network.architecture.joint != (mode == "joint"):
             raise ValueError(f"{path} was not trained for the denoiser mode {mode!r}")
-        self.model_id, self.image_encoder = weights_id(mode, weights), None
         if self.network.architecture.image_encoder:
             from .image_features import ImageEncoder  # transformers takes seconds to import
 
@@ -66,7 +58,7 @@ class Denoiser:
         """The slots after each step, and after the last one the objects' surfaces too."""
         generator, times_s, images = torch.Generator().manual_seed(0), draft.times_s, dict[str, torch.Tensor]()
         shapes = torch.zeros(len(slots), SHAPE_TOKENS, self.network.architecture.shape_latent)  # each row's track's
-        for step, sigma in enumerate(sampling_levels(self.steps)):
+        for step, sigma in enumerate(sampling_levels(_STEPS)):
             if not len(slots):
                 yield slots, {}
                 return
@@ -75,13 +67,14 @@ class Denoiser:
                 evidence = replace(evidence, image=self.image_encoder(draft, slots, matches, images))
             said, shapes, opacity = self._consult(evidence, slots, shapes, sigma, step, generator)
             tracks = _agreed(draft, slots, evidence, said)
-            if step == self.steps - 1:
+            if step == _STEPS - 1:
                 yield Slots.join(tracks, slots), self._surfaces(evidence, slots, shapes, opacity)
                 return
             before = Slots.join(tracks, slots)
             outlines = [gaussians[:, :3] for gaussians in self._completed(shapes)] or [BARE_BOX] * len(tracks)
             tracks = register(tracks, outlines, draft.scans)
-            kept = [_trim(extend(track, draft.scans, times_s)) for track in tracks if track.score.max() > _LEAST_SCORE]
+            likely = [track for track in tracks if track.score.max() > LEAST_SCORE]
+            kept = [extend(track, draft.scans, times_s).trimmed() for track in likely]
             slots = merge(Slots.join(kept, slots), draft.scans, times_s)
             shapes = shapes[before.track[KDTree(before.places()).query(slots.places())[1]]]
             yield slots, {}
@@ -98,28 +91,18 @@ class Denoiser:
     ) -> tuple[Opinions, Float[torch.Tensor, "tracks tokens latent"], Float[ndarray, "patches patch"]]:
         """Run the network over all windows. The estimate so far is each anchor itself, with its track's shape."""
         packer, parts, tracks = Packer(evidence), [], len(evidence.rasters)
-        shape_sums, shape_weights, opacity = (
-            torch.zeros(tracks, *shapes.shape[1:]),
-            torch.zeros(tracks),
-            np.zeros(evidence.patches.shape[:2]),
-        )
+        shape_sums = torch.zeros(tracks, *shapes.shape[1:])
+        shape_weights = torch.zeros(tracks)
+        opacity = np.zeros(evidence.patches.shape[:2])
         for windows in packer.batches(cut_windows(evidence, 3 * step), _BATCH.get(self.device.type, 256)):
             batch, valid = packer.pack(windows).to(self.device), windows >= 0
             category = torch.from_numpy(slots.category[windows]).to(self.device)
             boxes = self.network.box_autoencoder.encode(batch.pose.new_zeros(*windows.shape, 7), category, batch.valid)
             sigmas = pure_without_lidar(batch, torch.full((len(windows),), sigma, device=self.device))
-            out = self.network(
-                batch, add_noise(Latents(boxes, shapes[windows[:, 0]].to(self.device)), sigmas, generator), sigmas
-            )
-            columns = (
-                out.offset_m,
-                *out.boxes[1:],
-                out.exists,
-                out.within_reach,
-                out.log_std,
-                out.velocity_mps,
-                out.attributes,
-            )
+            noisy = add_noise(Latents(boxes, shapes[windows[:, 0]].to(self.device)), sigmas, generator)
+            out = self.network(batch, noisy, sigmas)
+            auxiliary = out.exists, out.within_reach, out.log_std, out.velocity_mps, out.attributes
+            columns = out.offset_m, *out.boxes[1:], *auxiliary
             parts.append(Opinions(windows[valid], *(column.cpu().numpy()[valid].astype(float) for column in columns)))
             weight = ((out.exists.sigmoid() / out.log_std[..., 3].exp() ** 2) * batch.valid).sum(1).cpu() + 1e-6
             track = torch.from_numpy(evidence.track[windows[:, 0]])
@@ -144,10 +127,8 @@ class Denoiser:
             return {}
         surfaces = {track: Surface(gaussians, {}) for track, gaussians in enumerate(self._completed(shapes))}
         owner = np.repeat(np.arange(len(anchors)), evidence.num_patches)
-        places = (
-            turn(evidence.patches[..., :3].astype(float), anchors.yaw_rad[owner, None]) + anchors.centre_m[owner, None]
-        )
-        judged = np.concatenate([places, opacity[..., None]], -1)
+        places = turn(evidence.patches[..., :3].astype(float), anchors.yaw_rad[owner, None])
+        judged = np.concatenate([places + anchors.centre_m[owner, None], opacity[..., None]], -1)
         for patches in groups(owner):
             row = owner[patches[0]]
             surfaces[anchors.track[row]].judged[anchors.frame[row]] = judged[patches].reshape(-1, 4)
@@ -178,8 +159,3 @@ def _overruled(proposed: Slots, denoised: Slots) -> list[Slots]:
     fair = proposed.score > _FAIR_SCORE
     doubts = [rows for rows in groups(proposed.track) if 2 * (lost[rows] & fair[rows]).sum() > fair[rows].sum()]
     return [replace(proposed[rows], score=proposed.score[rows] * _OVERRULED_SHARE) for rows in doubts]
-
-
-def _trim(track: Slots) -> Slots:
-    likely = np.flatnonzero(track.score > _LEAST_SCORE)
-    return track[likely[0] : likely[-1] + 1]

@@ -20,7 +20,8 @@ _FIT = "xy..m.m....." + _EDGES
 PARITY = ".........." + _EDGES + _FIT + _FIT + "xy"  # see evidence.PARITY
 
 
-def _edges(values: Float[ndarray, "n 4"]) -> Float[ndarray, "n 4"]:
+def edge_features(values: Float[ndarray, "n 4"]) -> Float[ndarray, "n 4"]:
+    """From a value for each edge of a 2D box to four of which a mirror changes only one sign."""
     left, top, right, bottom = values.T
     return np.stack([left + right, left - right, top, bottom], 1)
 
@@ -39,7 +40,7 @@ def _fit(slots: Slots, fit: Fit) -> Float[ndarray, "n 16"]:
             np.log(3 * fit.yaw_std_rad + 0.1),
             5 * (fit.state[:, LENGTH:YAW] - np.log(slots.size_m)),
             np.arcsinh(5 * fit.state[:, LIFT]),
-            _edges(np.tanh(fit.excess / 3)),
+            edge_features(np.tanh(fit.excess / 3)),
         ]
     )
 
@@ -73,7 +74,7 @@ def sightline_features(slots: Slots, matches: Matches, scans: list[Scan]) -> Flo
             ranges.is_still,
             *(np.arcsinh(fit.cost / (ranges.sightings + 1) / 2 - 1) for fit in (ranges.still, ranges.moving)),
             _sameness(slots, matches, scans),
-            _edges(ranges.is_open),
+            edge_features(ranges.is_open),
             _fit(slots, ranges.still),
             _fit(slots, ranges.moving),
             np.arcsinh(turn(ranges.moving.velocity_mps - slots.velocity_mps, -slots.yaw_rad)),

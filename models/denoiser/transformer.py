@@ -21,11 +21,9 @@ class _Stream(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.qkv, self.out, self.mlp = (
-            nn.Linear(width, 3 * width),
-            nn.Linear(width, width),
-            mlp(width, 2 * width, width),
-        )
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+        self.mlp = mlp(width, 2 * width, width)
 
     def finish(self, tokens: Tensor, attended: Tensor, scale: Tensor) -> Tensor:
         tokens = tokens + self.out(attended)
@@ -44,18 +42,14 @@ class _Block(nn.Module):
         streams, counts = (self.gaussians, self.boxes), [gaussians.shape[1], boxes.shape[1]]
         if self.cross is not None:
             both = torch.cat([gaussians, boxes], 1)
-            read = self.cross(
-                F.layer_norm(both, both.shape[-1:]), image, image, key_padding_mask=~image_valid, need_weights=False
-            )[0]
+            asked = F.layer_norm(both, both.shape[-1:])
+            read, _ = self.cross(asked, image, image, key_padding_mask=~image_valid, need_weights=False)
             gaussians, boxes = (both + read).split(counts, 1)
-        qkv = torch.cat(
-            [stream.qkv(stream.attention_norm(x)) for stream, x in zip(streams, (gaussians, boxes), strict=True)], 1
-        )
-        query, key, value = qkv.chunk(3, -1)
+        qkv = [stream.qkv(stream.attention_norm(x)) for stream, x in zip(streams, (gaussians, boxes), strict=True)]
+        query, key, value = torch.cat(qkv, 1).chunk(3, -1)
         attended = _attend(query, key, value, valid, self.heads).split(counts, 1)
-        return self.gaussians.finish(gaussians, attended[0], scales[:, :1]), self.boxes.finish(
-            boxes, attended[1], scales[:, 1:]
-        )
+        gaussians = self.gaussians.finish(gaussians, attended[0], scales[:, :1])
+        return gaussians, self.boxes.finish(boxes, attended[1], scales[:, 1:])
 
 
 class Transformer(nn.Module):
@@ -74,9 +68,8 @@ class Transformer(nn.Module):
         image_valid: Bool[Tensor, "b places"],
     ) -> tuple[Float[Tensor, "b g width"], Float[Tensor, "b s width"]]:
         """The noise level shifts each stream's tokens, and scales them in every block."""
-        shifts, scales = (
-            self.noise_level(fourier(sigma[:, None], (4.0, 2.0, 1.0, 0.5))).unflatten(1, (4, -1)).chunk(2, 1)
-        )
+        level = self.noise_level(fourier(sigma[:, None], (4.0, 2.0, 1.0, 0.5)))
+        shifts, scales = level.unflatten(1, (4, -1)).chunk(2, 1)
         gaussians, boxes = gaussians.to(shifts.dtype) + shifts[:, :1], boxes.to(shifts.dtype) + shifts[:, 1:]
         for block in self.blocks:
             gaussians, boxes = block(gaussians, boxes, valid, 1 + scales, image, image_valid)

@@ -45,9 +45,8 @@ def cut_windows(evidence: Evidence, shift: int, tracks: Iterable[int] | None = N
         runs = [rows]
         if n > WINDOW:
             whole = -(-n // WINDOW)
-            stride = (
-                whole if still[0] else int(np.clip(round(_WIDE_STEP_S * (n - 1) / (np.ptp(time_s) + 1e-6)), 2, whole))
-            )
+            wide = round(_WIDE_STEP_S * (n - 1) / (np.ptp(time_s) + 1e-6))
+            stride = whole if still[0] else min(max(wide, 2), whole)
             runs += [rows[phase::stride] for phase in range(stride)]
         for run in runs:
             count = -(-len(run) // WINDOW)
@@ -82,10 +81,7 @@ class Packer:
         anchor = evidence.anchor[rows]
         moved = anchor - anchor[:, :1]
         pose = np.concatenate([turn(moved[..., :3], -anchor[:, :1, 6]), moved[..., 6:8]], -1)
-        patches = (
-            evidence.patches[patch] if len(evidence.patches) else np.zeros((*patch.shape, *evidence.patches.shape[1:]))
-        )
-        arrays = valid, evidence.rows[rows], anchor[..., 3:6], pose, patch >= 0, frame, patches
-        return Batch(
-            *map(torch.from_numpy, (*arrays, evidence.rasters[evidence.track[rows[:, 0]]], evidence.image[rows]))
-        )
+        known = evidence.patches if len(evidence.patches) else np.zeros((1, *evidence.patches.shape[1:]))
+        of_frames, of_patches = (valid, evidence.rows[rows], anchor[..., 3:6], pose), (patch >= 0, frame, known[patch])
+        raster = evidence.rasters[evidence.track[rows[:, 0]]]
+        return Batch(*map(torch.from_numpy, (*of_frames, *of_patches, raster, evidence.image[rows])))

@@ -4,6 +4,8 @@ Its boxes are cached. Raise `scene.OPEN_DETECTOR_VERSION` with any change that m
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from jaxtyping import UInt8
 from numpy import ndarray
 from torchvision.ops import batched_nms
 
-from ..detector import run_in
+from ..detector import pretrained, run_in
 from ..precision import fast_dtype
 from ..scene import Detections
 from ..taxonomy import CLASSES
@@ -29,15 +31,15 @@ def _tile_starts(length: int, side: int) -> list[int]:
 
 
 class OpenDetector:
+    """Threads may call it at once. They take turns with the tokenizer, which has state, and on a GPU."""
+
     def __init__(self, model: str, prompts: Sequence[Sequence[str]], device: torch.device) -> None:
         """`prompts` describe each further class. Their boxes are numbered on from `CLASSES`."""
         from transformers import AutoModelForZeroShotObjectDetection, AutoProcessor
 
-        self.device = device
+        self.device, self._tokenizing, self._turn = device, Lock(), Lock() if device.type == "cuda" else nullcontext()
         self.processor: Any = AutoProcessor.from_pretrained(model)
-        self.network = (
-            AutoModelForZeroShotObjectDetection.from_pretrained(model, use_safetensors=True).eval().to(device)
-        )
+        self.network = pretrained(AutoModelForZeroShotObjectDetection, model).to(device)
         for name, part in self.network.named_modules():
             if name.endswith("vision_model.encoder"):  # OWL's
                 run_in(part, fast_dtype(device))
@@ -62,10 +64,12 @@ class OpenDetector:
         side = min(height, width)
         corners = [(x, y) for y in _tile_starts(height, side) for x in _tile_starts(width, side)]
         tiles, texts = [image[y : y + side, x : x + side] for x, y in corners], [list(self.categories)] * len(corners)
-        inputs = self.processor(
-            images=tiles, text=texts, truncation=True, return_tensors="pt", input_data_format="channels_last"
-        )
-        outputs = self.network(**inputs.to(self.device))
+        with self._tokenizing:
+            inputs = self.processor(
+                images=tiles, text=texts, truncation=True, return_tensors="pt", input_data_format="channels_last"
+            )
+        with self._turn:
+            outputs = self.network(**inputs.to(self.device))
         results = self.processor.post_process_grounded_object_detection(
             outputs, threshold=MIN_SCORE, target_sizes=[(side, side)] * len(tiles), text_labels=texts
         )

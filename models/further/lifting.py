@@ -7,13 +7,12 @@ from jaxtyping import Float
 from numpy import ndarray
 from scipy.special import logit, logsumexp
 
-from ..geometry import project, transform
-from ..propose.scans import ABOVE_GROUND_M, HEIGHT, Scan, View
+from ..propose.scans import ABOVE_GROUND_M, HEIGHT, REACH_M, Scan
 from ..propose.sight import look
-from ..taxonomy import LABEL_RANGE_M
+from ..propose.views import View
 from . import FurtherClass
 
-_DEPTHS_M = np.geomspace(1.5, LABEL_RANGE_M + 10, 240)
+_DEPTHS_M = np.geomspace(1.5, REACH_M, 240)
 _EDGE_SHARE, _EDGE_PX = 0.06, 1.5  # the error of a 2D box's edge
 _PITCH_STD_RAD = 0.004
 _LIDAR_STD_M = 0.12
@@ -36,7 +35,7 @@ def _footing(scan: Scan, view: View, box_px: ndarray, kind: FurtherClass) -> tup
     """At each of the depths: the place under the box, the object's height, and the log likelihood of the box."""
     (left, top, right, bottom), image, eye_m = box_px, view.image, view.eye_m
     pixels = np.array([[(left + right) / 2, row, 1] for row in (bottom, top)])
-    foot, head = pixels @ np.linalg.inv(image.intrinsics).T @ view.camera_from_scene[:3, :3]
+    foot, head = pixels @ view.to_ray
     feet_m, edge_rad = eye_m + _DEPTHS_M[:, None] * foot, np.hypot(_EDGE_SHARE * (bottom - top), _EDGE_PX)
     edge_rad /= image.intrinsics[1, 1]
     ground_m = scan.ground.at(feet_m)
@@ -60,11 +59,10 @@ def _hit(
     likely_m = feet_m[fit > fit.max() - _UNLIKELY, 0]
     points = scan.strip(np.mean(likely_m[[0, -1]]), np.ptp(likely_m) / 2 + max(kind.size_m[:2]))
     points = points[points[:, HEIGHT] < kind.size_m[2] * np.exp(2 * kind.size_spread)]
-    pixels, depth_m = project(view.image.intrinsics, transform(view.camera_from_scene, points[:, :3]))
+    pixels, depth_m = view.project(points[:, :3])
     own_fit = np.interp(depth_m, _DEPTHS_M, fit, -np.inf, -np.inf)
-    rows = np.flatnonzero(
-        (pixels >= box_px[:2]).all(1) & (pixels <= box_px[2:]).all(1) & (own_fit > fit.max() - _UNLIKELY)
-    )
+    inside = (pixels >= box_px[:2]).all(1) & (pixels <= box_px[2:]).all(1)
+    rows = np.flatnonzero(inside & (own_fit > fit.max() - _UNLIKELY))
     if not len(rows):
         return np.asarray(points[:0])
     rows = rows[np.argsort(depth_m[rows])]
@@ -110,17 +108,14 @@ def lift(scan: Scan, view: View, box_px: Float[ndarray, " 4"], score: float, kin
     hit_m = _hit(scan, view, box_px, kind, feet_m, fit)[:, :2].astype(float) if scan.has_lidar else np.zeros((0, 2))
     if len(hit_m):
         range_m = np.median((hit_m - view.eye_m[:2]) @ direction)
-        xy_m, along_m = (
-            view.eye_m[:2] + (range_m + min(kind.size_m[:2]) / 3) * direction,
-            np.hypot(_LIDAR_STD_M, half_m / 3),
-        )
+        xy_m = view.eye_m[:2] + (range_m + min(kind.size_m[:2]) / 3) * direction
+        along_m = np.hypot(_LIDAR_STD_M, half_m / 3)
         log_odds += _TALL_LOG_ODDS if _is_under_something(scan, hit_m.mean(0), kind) else _HIT_LOG_ODDS
     elif scan.has_lidar and _is_seen_through(scan, xy_m, kind):
         log_odds += _EMPTY_LOG_ODDS
     # Half of what one view says of the size is believed.
-    scale = np.clip(
-        np.interp(range_m, ranges_m, height_m) / kind.size_m[2], *np.exp(np.array([-3, 3]) * kind.size_spread)
-    )
+    most = np.exp(3 * kind.size_spread)
+    scale = np.clip(np.interp(range_m, ranges_m, height_m) / kind.size_m[2], 1 / most, most)
     size_m = np.multiply(kind.size_m, np.sqrt(scale))
     bearing_rad = np.arctan2(direction[1], direction[0])
     return Sighting(log_odds, xy_m, bearing_rad, along_m, across_m, _axis(scan, hit_m, kind), size_m)

@@ -11,15 +11,15 @@ from ..propose.appearance import LOOK
 from ..propose.association import associate
 from ..propose.fitting import fit_track
 from ..propose.observations import GIVEN, Observations
-from ..propose.slots import Draft, Slots
-from ..propose.smoothing import invert
+from ..propose.slots import LEAST_SCORE, Draft, Slots
+from ..propose.smoothing import invert, oriented, squared_distance
 from ..propose.upkeep import extend, merge
 from ..scene import Detections, Scene
 from ..taxonomy import CLASSES
 from . import FurtherClass
 from .lifting import lift
 
-_LEAST_LOG_ODDS, _LEAST_SCORE = -3.0, 0.015
+_LEAST_LOG_ODDS = -3.0
 _GATE, _SLACK_M = 9.0, 0.3  # a squared Mahalanobis distance, and the track's own error
 _AGAIN_S = 0.5  # a detector repeats its error for about this long
 
@@ -38,8 +38,6 @@ def _observations(draft: Draft, detections: Mapping[str, Detections], index: int
         np.array([each[column] for each in sightings], float).reshape(n, width)
         for column, width in enumerate((1, 2, 1, 1, 1, 2, 3))
     )
-    cos, sin = np.cos(bearing), np.sin(bearing)
-    covariance = along**2 * np.hstack([cos**2, cos * sin, sin**2]) + across**2 * np.hstack([sin**2, -cos * sin, cos**2])
     seen = Observations(
         np.array(frames, int),
         np.full(n, GIVEN),
@@ -47,7 +45,7 @@ def _observations(draft: Draft, detections: Mapping[str, Detections], index: int
         np.full(n, draft.classes.index(kind.name)),
         log_odds[:, 0],
         xy_m,
-        covariance,
+        oriented(along[:, 0] ** 2, across[:, 0] ** 2, bearing[:, 0]),
         axis,
         size_m,
         np.zeros((n, LOOK)),
@@ -69,7 +67,7 @@ def _tracks(draft: Draft, seen: Observations, kind: FurtherClass) -> Iterator[Sl
         track = fit_track(seen[members], draft.scans, times_s)
         std = np.maximum(track.std, [_std_m(seen[members], track, times_s), 0, 0])
         track = replace(track, std=std, score=track.score * kind.max_score * erf(1 / np.sqrt(2) / std[:, 0]))
-        if track.score.max() > _LEAST_SCORE:
+        if track.score.max() > LEAST_SCORE:
             yield extend(track, draft.scans, times_s)
 
 
@@ -78,8 +76,7 @@ def _sighted(slots: Slots, seen: Observations) -> Iterator[tuple[int, int]]:
     information = invert(seen.covariance + _SLACK_M**2 * np.array([1, 0, 1]))
     for track, frame, centre_m in zip(slots.track.tolist(), slots.frame.tolist(), slots.centre_m, strict=True):
         rows = slice(*np.searchsorted(seen.frame, [frame, frame + 1]))
-        x, y = (seen.xy_m[rows] - centre_m[:2]).T
-        if ((information[rows] * np.stack([x * x, 2 * x * y, y * y], 1)).sum(1) < _GATE).any():
+        if (squared_distance(seen.xy_m[rows] - centre_m[:2], information[rows]) < _GATE).any():
             yield track, frame
 
 

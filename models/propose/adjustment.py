@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 from numpy import ndarray
 from scipy.linalg import solveh_banded
 
+from ..geometry import axis_of
 from ..table import Table
 from .fitting import heading
 from .silhouettes import LIFT, YAW, misfit
@@ -89,10 +90,8 @@ def _parallax(problem: Problem, states: Float[ndarray, "n 7"], blunt: float) -> 
     ray, miss, trust = away / distance[:, None], (distance - reach) / std, problem.weights * chance
     weight = trust * 3 / (2 + miss**2) / std**2
     gradient, hessian = np.zeros((len(states), 7)), np.zeros((len(states), 7, 7))
-    gradient[:, :2], hessian[:, :2, :2] = (
-        (weight * miss * std)[:, None] * ray,
-        weight[:, None, None] * ray[:, None] * ray[..., None],
-    )
+    gradient[:, :2] = (weight * miss * std)[:, None] * ray
+    hessian[:, :2, :2] = weight[:, None, None] * ray[:, None] * ray[..., None]
     return trust * 1.5 * np.log1p(miss**2 / 2), gradient, hessian
 
 
@@ -110,12 +109,8 @@ def _settle(problem: Problem, yaw: Float[ndarray, " tracks"], yaw_std: float) ->
         step = np.linalg.solve(hessian, gradient[..., None])[..., 0]
         state -= (hold == 1) * step / np.abs(step / _STRIDE).max(1, keepdims=True, initial=1)
     # Points that agree speak for rest, as those that disagree speak against it.
-    return (
-        cost + turned**2 / 2 - _FIX_GAIN * problem.total(problem.weights * problem.fixes[:, 2]),
-        state,
-        np.linalg.inv(hessian),
-        excess,
-    )
+    cost = cost + turned**2 / 2 - _FIX_GAIN * problem.total(problem.weights * problem.fixes[:, 2])
+    return cost, state, np.linalg.inv(hessian), excess
 
 
 def fit_still(problem: Problem, road_rad: Float[ndarray, " tracks"], headings: Float[ndarray, "k 3"]) -> Fit:
@@ -138,7 +133,7 @@ def fit_moving(problem: Problem, velocity_mps: Float[ndarray, "n 2"], accelerati
     """A box faces the way it goes, or the opposite way. The paths are banded, and the bodies are eliminated."""
     track, states, velocity = problem.track, problem.start.copy(), velocity_mps.copy()
     times, n = problem.times_s + _APART_S * track, len(track)
-    axis = 0.05 * np.stack([np.cos(2 * states[:, YAW]), np.sin(2 * states[:, YAW])], 1)
+    axis = 0.05 * axis_of(states[:, YAW])
     states[:, _BODY], slowness = problem.usual[track], 1 / (np.bincount(track)[track] * speed_mps**2)
     for blunt, hold in _STEPS:
         states[:, YAW] = heading(times, axis, velocity)

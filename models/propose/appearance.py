@@ -6,10 +6,11 @@ from dataclasses import replace
 import cv2
 import numpy as np
 from jaxtyping import Float, UInt8
-from numba import njit
 from numpy import ndarray
 
 from ..drive import DriveLog
+from ..kernels import kernel
+from ..threads import in_threads
 from .scans import Scan
 
 # For each of three bands from top to bottom: the log brightness, red over blue, and green over the mean.
@@ -27,14 +28,13 @@ def look_of(pixels: UInt8[ndarray, "height width 3"], xyxy_px: Float[ndarray, "d
     middles = np.hstack([low + extent * [0.25, 0.12], low + extent * [0.75, 0.87]]).astype(int)
     middles = middles.clip(0, np.tile(pixels.shape[1::-1], 2) - 1)
     crops = (pixels[top : bottom + 1, left : right + 1] for left, top, right, bottom in middles)
-    colours = np.log(
-        np.array([cv2.resize(crop, (1, 3), interpolation=cv2.INTER_AREA)[:, 0] for crop in crops]) + _BLACK
-    )
+    bands = np.array([cv2.resize(crop, (1, 3), interpolation=cv2.INTER_AREA)[:, 0] for crop in crops])
+    colours = np.log(bands + _BLACK)
     grey = colours.mean(2)
     return np.hstack([grey, colours[..., 0] - colours[..., 2], colours[..., 1] - grey])
 
 
-@njit(cache=True, fastmath=True)
+@kernel(fastmath=True, forceinline=True)
 def likeness(a: Float[ndarray, " look"], b: Float[ndarray, " look"], gap_s: float) -> float:
     """The log likelihood ratio of two looks being one object's. Light and aspect change, so it fades with time."""
     ratio, fade = 0.0, gap_s / (gap_s + 3.0)
@@ -46,9 +46,12 @@ def likeness(a: Float[ndarray, " look"], b: Float[ndarray, " look"], gap_s: floa
 
 def add_looks(log: DriveLog, scans: list[Scan], known: Mapping[str, ndarray] | None) -> None:
     """To the views of frames without LiDAR. They are taken from the images unless they are `known`, by path."""
-    for scan in scans:
+
+    def add(scan: Scan) -> None:
         for index, view in enumerate(scan.views):
-            if view.detections and not scan.has_lidar:
+            if view.detections:
                 image = view.image
                 looks = known[image.path] if known else look_of(log.sensors.pixels(image), view.detections.xyxy_px)
                 scan.views[index] = replace(view, looks=looks)
+
+    list(in_threads(add, (scan for scan in scans if not scan.has_lidar)))

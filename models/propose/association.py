@@ -1,16 +1,19 @@
 """Chains observations into tracks, offline: the surest chain in the whole log is taken first, grown both ways."""
 
 import heapq
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
-from numba import njit
+from jaxtyping import Bool, Float, Int
 from numpy import ndarray
 
+from ..kernels import kernel, subroutine
+from ..threads import in_threads
 from .appearance import likeness
 from .observations import CLUSTER, GUESSED, Observations
-from .smoothing import invert
+from .smoothing import invert, squared_distance
 
 
 class Motion(NamedTuple):
@@ -33,6 +36,8 @@ _GATE = 14.0  # squared Mahalanobis distance
 _LOOKAHEAD = 4
 _MOST_LIKENESS = 3.0
 _LEAST_GAIN = 0.5
+_SEED_LOG_ODDS = -1.2
+_X, _Y, _XX, _XY, _YY, _LOG_ODDS, _GUESSED = range(7)  # columns of _Pool.seen
 
 
 def motions_of(family: int) -> tuple[Motion, Motion]:
@@ -43,13 +48,13 @@ class _Pool(NamedTuple):
     times_s: ndarray
     starts: ndarray  # of each frame's observations
     frame: ndarray
-    xs: ndarray
-    seen: ndarray  # place, covariance, log odds, and whether it has a look
+    xs: ndarray  # a copy of that column, which is quicker to search
+    seen: ndarray
     looks: ndarray
     free: ndarray
 
 
-@njit(cache=True, fastmath=True, inline="always")
+@subroutine
 def _predict(state: ndarray, cov: ndarray, dt: float, acceleration: float, moves: bool) -> None:
     for axis in range(2):
         state[axis] += dt * state[axis + 2]
@@ -66,19 +71,19 @@ def _predict(state: ndarray, cov: ndarray, dt: float, acceleration: float, moves
             cov[axis + 2, axis + 2] += acceleration * abs(dt)
 
 
-@njit(cache=True, fastmath=True, inline="always")
+@subroutine
 def _innovation(seen: ndarray, o: int, state: ndarray, cov: ndarray) -> tuple[float, float, float, float, float]:
     """An observation's offset from the prediction, and that offset's covariance."""
     return (
-        seen[o, 0] - state[0],
-        seen[o, 1] - state[1],
-        cov[0, 0] + seen[o, 2],
-        cov[0, 1] + seen[o, 3],
-        cov[1, 1] + seen[o, 4],
+        seen[o, _X] - state[0],
+        seen[o, _Y] - state[1],
+        cov[0, 0] + seen[o, _XX],
+        cov[0, 1] + seen[o, _XY],
+        cov[1, 1] + seen[o, _YY],
     )
 
 
-@njit(cache=True, fastmath=True)
+@subroutine
 def _gain(innovation: tuple[float, float, float, float, float], clutter_area_m2: float) -> float:
     """The log likelihood ratio of an observation belonging to the track, against its being stray."""
     dx, dy, a, b, c = innovation
@@ -89,14 +94,12 @@ def _gain(innovation: tuple[float, float, float, float, float], clutter_area_m2:
     return float(np.log(clutter_area_m2 / (2 * np.pi * np.sqrt(determinant))) - distance / 2)
 
 
-@njit(cache=True, fastmath=True)
+@subroutine
 def _update(innovation: tuple[float, float, float, float, float], state: ndarray, cov: ndarray) -> None:
     dx, dy, a, b, c = innovation
-    determinant, xs, ys = (
-        a * c - b * b,
-        (cov[0, 0], cov[0, 1], cov[0, 2], cov[0, 3]),
-        (cov[1, 0], cov[1, 1], cov[1, 2], cov[1, 3]),
-    )
+    determinant = a * c - b * b
+    xs = (cov[0, 0], cov[0, 1], cov[0, 2], cov[0, 3])
+    ys = (cov[1, 0], cov[1, 1], cov[1, 2], cov[1, 3])
     for i in range(4):
         kx, ky = (xs[i] * c - ys[i] * b) / determinant, (ys[i] * a - xs[i] * b) / determinant
         state[i] += kx * dx + ky * dy
@@ -104,113 +107,130 @@ def _update(innovation: tuple[float, float, float, float, float], state: ndarray
             cov[i, j] -= kx * xs[j] + ky * ys[j]
 
 
-@njit(cache=True, fastmath=True)
-def _follow(pool: _Pool, known: list[int], step: int, motion: Motion, most: int) -> tuple[list[int], float]:
-    """Filter through the known observations, then go on in the same direction of time. Returns the best chain."""
+@subroutine
+def _follow(pool: _Pool, chain: ndarray, known: int, step: int, motion: Motion) -> tuple[int, float]:
+    """Filter through the `known` observations that begin `chain`, then add more in the same direction of time.
+
+    Gives the length at which the chain is best, and its gain.
+    """
     times_s, starts, frames, xs, seen, looks, free = pool
-    state, cov, moves, first = np.zeros(4), np.zeros((4, 4)), motion.speed_std_mps > 0, known[0]
-    state[0], state[1], cov[0, 0], cov[0, 1], cov[1, 0], cov[1, 1] = (
-        seen[first, 0],
-        seen[first, 1],
-        seen[first, 2],
-        seen[first, 3],
-        seen[first, 3],
-        seen[first, 4],
-    )
+    state, cov, moves, first = np.zeros(4), np.zeros((4, 4)), motion.speed_std_mps > 0, chain[0]
+    state[0], state[1], cov[0, 0], cov[1, 1] = seen[first, _X], seen[first, _Y], seen[first, _XX], seen[first, _YY]
+    cov[0, 1] = cov[1, 0] = seen[first, _XY]
     cov[2, 2] = cov[3, 3] = motion.speed_std_mps**2
-    chain, frame, total = [first], frames[first], seen[first, 5]
+    length, frame, total = 1, frames[first], seen[first, _LOG_ODDS]
     best_total, best_length, seen_s, look = total, 1, times_s[frame], looks[first].copy()
-    while 0 <= frame + step < len(times_s) and len(chain) < most:
+    while 0 <= frame + step < len(times_s) and length < len(chain):
         _predict(state, cov, times_s[frame + step] - times_s[frame], motion.acceleration, moves)
         frame += step
-        chosen, best, unseen_s = -1, 0.0, abs(times_s[frame] - seen_s)
-        if len(chain) < len(known):
-            if frames[known[len(chain)]] == frame:
-                chosen = known[len(chain)]
+        chosen, best, unseen_s = np.int64(-1), 0.0, abs(times_s[frame] - seen_s)
+        if length < known:
+            if frames[chain[length]] == frame:
+                chosen = chain[length]
                 gain = _gain(_innovation(seen, chosen, state, cov), motion.clutter_area_m2)
-                if seen[chosen, 6] and look[0]:
+                if seen[chosen, _GUESSED] and look[0]:
                     gain += likeness(looks[chosen], look, unseen_s)
-                best = max(gain + seen[chosen, 5], -8.0)
+                best = max(gain + seen[chosen, _LOG_ODDS], -8.0)
         elif unseen_s > motion.patience_s:
             break
         else:
             x, y, reach = state[0], state[1], 8 * motion.same_place_m + 4 * np.sqrt(cov[0, 0] + cov[1, 1])
             for o in range(starts[frame], starts[frame + 1]):
-                if abs(xs[o] - x) < reach and abs(seen[o, 1] - y) < reach and free[o]:
-                    gain = _gain(_innovation(seen, o, state, cov), motion.clutter_area_m2) + seen[o, 5]
-                    if gain > best - _MOST_LIKENESS and seen[o, 6] and look[0]:
+                if (abs(xs[o] - x) < reach) & (abs(seen[o, _Y] - y) < reach) & free[o]:
+                    gain = _gain(_innovation(seen, o, state, cov), motion.clutter_area_m2) + seen[o, _LOG_ODDS]
+                    if gain > best - _MOST_LIKENESS and seen[o, _GUESSED] and look[0]:
                         gain += likeness(looks[o], look, unseen_s)
                     if gain > best:
-                        chosen, best = o, gain
+                        chosen, best = np.int64(o), gain
         if chosen >= 0:
             _update(_innovation(seen, chosen, state, cov), state, cov)
-            chain.append(chosen)
-            for k in range(len(look) if seen[chosen, 6] else 0):
+            chain[length], length = chosen, length + 1
+            for k in range(len(look) if seen[chosen, _GUESSED] else 0):
                 look[k] += (looks[chosen, k] - look[k]) * (0.6 if look[k] else 1.0)
             total += best - _MISS_PER_S * min(max(unseen_s - 0.5, 0.0), 3.0)
             seen_s = times_s[frame]
-            if total > best_total or len(chain) <= len(known):
-                best_total, best_length = total, len(chain)
-    return chain[:best_length], best_total
+            if total > best_total or length <= known:
+                best_total, best_length = total, length
+    return best_length, best_total
 
 
-@njit(cache=True)
-def _grow(pool: _Pool, seed: int, motion: Motion) -> tuple[list[int], float]:
+@kernel(error_model="numpy")
+def _grow(pool: _Pool, seed: int, motion: Motion) -> tuple[Int[ndarray, " n"], float]:
     """The best chain through an observation. Its speed is unknown, so each possible second observation is tried."""
-    start, direction, best, frame, seen, free = [seed], 1, -np.inf, pool.frame[seed], pool.seen, pool.free
+    chain, trial = np.full(len(pool.times_s), seed), np.full(_LOOKAHEAD + 2, seed)
+    length, direction, best, frame, seen, free = 1, 1, -np.inf, pool.frame[seed], pool.seen, pool.free
+    own_doubt = (seen[seed, _XX] + seen[seed, _YY]) * seen[seed, _GUESSED]
     for step in (1, -1):
         other = frame + step
         while motion.speed_std_mps > 0 and 0 <= other < len(pool.times_s):
             gap_s = abs(pool.times_s[other] - pool.times_s[frame])
             if gap_s > 1.1 and other != frame + step:
                 break
+            reach = 4 * motion.speed_std_mps * gap_s + 0.5
             for o in range(pool.starts[other], pool.starts[other + 1]):
-                apart = (seen[o, 0] - seen[seed, 0]) ** 2 + (seen[o, 1] - seen[seed, 1]) ** 2
-                doubt = (seen[o, 2] + seen[o, 4]) * seen[o, 6] + (seen[seed, 2] + seen[seed, 4]) * seen[seed, 6]
-                if free[o] and seen[o, 5] > -1.2 and apart < (4 * motion.speed_std_mps * gap_s + 0.5) ** 2 + 3 * doubt:
-                    total = _follow(pool, [seed, o], step, motion, _LOOKAHEAD + 2)[1]
+                apart = (seen[o, _X] - seen[seed, _X]) ** 2 + (seen[o, _Y] - seen[seed, _Y]) ** 2
+                doubt = (seen[o, _XX] + seen[o, _YY]) * seen[o, _GUESSED] + own_doubt
+                if apart < reach**2 + 3 * doubt and free[o] and seen[o, _LOG_ODDS] > _SEED_LOG_ODDS:
+                    trial[1] = o
+                    _, total = _follow(pool, trial, 2, step, motion)
                     if total > best:
-                        start, direction, best = [seed, o], step, total
+                        chain[1], length, direction, best = o, 2, step, total
             other += step * max(abs(other - frame), 1)
-    chain = _follow(pool, start, direction, motion, 10**9)[0]
-    chain, total = _follow(pool, chain[::-1], -direction, motion, 10**9)
-    return chain, total
+    for step in (direction, -direction):
+        length, best = _follow(pool, chain, length, step, motion)
+        for k in range(length // 2):
+            chain[k], chain[length - 1 - k] = chain[length - 1 - k], chain[k]
+    return chain[:length], best
 
 
-def _best_chain(pool: _Pool, seed: int, motions: tuple[Motion, Motion]) -> tuple[float, float, list[int]]:
+class _Chain(NamedTuple):
     """Chains are ranked by gain per observation, so that a long one hopping along parked cars loses to each car."""
+
+    cost: float  # the lowest goes first
+    seed: int
+    gain: float
+    members: list[int]
+
+
+def _best_chain(pool: _Pool, motions: tuple[Motion, Motion], seed: int) -> _Chain:
     ranked = []
     for motion in motions:
-        chain, total = _grow(pool, seed, motion)
-        ranked.append((total / (len(chain) + 3), total, chain))
-    return max(ranked)
+        members, gain = _grow(pool, seed, motion)
+        ranked.append((gain / (len(members) + 3), gain, sorted(members.tolist())))
+    rank, gain, members = max(ranked)
+    return _Chain(-rank, seed, gain, members)
+
+
+def _first_chains(best_chain: Callable[[int], _Chain], seeds: ndarray, covered: Bool[ndarray, " n"]) -> list[_Chain]:
+    """Of each seed that is not `covered`, and lies in no chain of an earlier one."""
+    chains = []
+    for chain in in_threads(best_chain, (seed for seed in seeds.tolist() if not covered[seed])):
+        if not covered[chain.seed]:  # threads work ahead
+            covered[chain.members] = True
+            chains.append(chain)
+    return chains
 
 
 def associate(seen: Observations, times_s: Float[ndarray, " frames"], family: int) -> list[Int[ndarray, " n"]]:
     """The observations of each track of one family, by frame. A track may hold several from one frame."""
-    starts = np.searchsorted(seen.frame, np.arange(len(times_s) + 1))
+    starts = np.searchsorted(seen.frame, np.arange(len(times_s) + 1)).astype(np.uint64)  # unsigned indices are faster
     covariance = seen.covariance + motions_of(family)[0].floor_m ** 2 * np.array([1, 0, 1])
     packed = np.column_stack([seen.xy_m, covariance, np.minimum(seen.logit, 1.5) * 0.8, seen.kind == GUESSED])
     pool = _Pool(times_s, starts, seen.frame, packed[:, 0].copy(), packed, seen.look, np.ones(len(seen), bool))
-    seeds = [int(o) for o in np.argsort(-seen.logit, kind="stable") if seen.logit[o] > -1.2 and seen.kind[o] != CLUSTER]
-    tracks, tried = [], np.zeros(len(seen), bool)
+    seeds = np.argsort(-seen.logit, kind="stable")
+    seeds = seeds[(seen.logit[seeds] > _SEED_LOG_ODDS) & (seen.kind[seeds] != CLUSTER)]
+    tracks, tried, best_chain = [], np.zeros(len(seen), bool), partial(_best_chain, pool, motions_of(family))
     for _ in range(4):  # a seed that lay in a chain which was not taken gets its turn in the next round
-        queue, covered = [], tried | ~pool.free
-        for seed in seeds:
-            if not covered[seed]:
-                rank, total, chain = _best_chain(pool, seed, motions_of(family))
-                covered[chain] = tried[seed] = True
-                queue.append((-rank, seed, total, chain))
-        heapq.heapify(queue)
+        queue = sorted(_first_chains(best_chain, seeds, tried | ~pool.free))
+        tried[[chain.seed for chain in queue]] = True
         while queue:
-            _, seed, total, chain = heapq.heappop(queue)
-            if not pool.free[seed] or total < _LEAST_GAIN:
+            chain = heapq.heappop(queue)
+            if not pool.free[chain.seed] or chain.gain < _LEAST_GAIN:
                 continue
-            if pool.free[chain].all():
-                tracks.append(_claim(seen, pool, sorted(chain), motions_of(family)[0].same_place_m))
+            if pool.free[chain.members].all():
+                tracks.append(_claim(seen, pool, chain.members, motions_of(family)[0].same_place_m))
             else:
-                rank, total, chain = _best_chain(pool, seed, motions_of(family))
-                heapq.heappush(queue, (-rank, seed, total, chain))
+                heapq.heappush(queue, best_chain(chain.seed))
     return tracks
 
 
@@ -218,11 +238,10 @@ def _claim(seen: Observations, pool: _Pool, chain: list[int], same_place_m: floa
     """Take a chain with the duplicates of its observations, and retire their rival readings."""
     members = []
     for o in chain:
-        rows = slice(pool.starts[seen.frame[o]], pool.starts[seen.frame[o] + 1])
+        rows = slice(int(pool.starts[seen.frame[o]]), int(pool.starts[seen.frame[o] + 1]))
         # Two guesses at the range of one object lie as far apart as they are unsure.
         slack = same_place_m**2 * np.array([1, 0, 1]) + (seen.kind[o] == GUESSED) * 2 * seen.covariance[o]
-        (x, y), (a, b, c) = (seen.xy_m[rows] - seen.xy_m[o]).T, invert(slack)
-        same = pool.free[rows] & (a * x * x + 2 * b * x * y + c * y * y < 1)
+        same = pool.free[rows] & (squared_distance(seen.xy_m[rows] - seen.xy_m[o], invert(slack)) < 1)
         members.append(np.flatnonzero(same) + rows.start)
         # A doubtful reading does not retire a likelier one: that may be the real object of the 2D box.
         rivals = (seen.source[rows] == seen.source[o]) & (seen.logit[rows] < seen.logit[o] + 1.5)

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 from jaxtyping import Float
-from numba import njit
 from numpy import ndarray
 from scipy.special import expit
 
 from .. import taxonomy as tax
-from ..geometry import turn
+from ..geometry import axis_of, turn
+from ..kernels import kernel, subroutine
 from .association import motions_of
 from .observations import CLUSTER, GIVEN, Observations
 from .scans import HEIGHT, Scan
@@ -54,9 +54,8 @@ def fit_track(seen: Observations, scans: list[Scan], times_s: Float[ndarray, " f
     place = resting_place(xy, information)
     strayed = np.sqrt(np.average(np.square(path - place).sum(1), weights=strongest[0]))
     noise = np.sqrt(np.average(4 / (strongest[0] + 1e-9), weights=strongest[0]))
-    still = strayed < max(STILL_WITHIN_M[family if family < 3 else 1], 0.8 * noise) and np.hypot(
-        *velocity.mean(0)
-    ) < 1.5 + 4 * noise / (np.ptp(times) + 0.1)
+    stays = strayed < max(STILL_WITHIN_M[family if family < len(STILL_WITHIN_M) else tax.PERSON], 0.8 * noise)
+    still = stays and np.hypot(*velocity.mean(0)) < 1.5 + 4 * noise / (np.ptp(times) + 0.1)
 
     weight = precision * np.where(seen.kind == CLUSTER, 0.01, np.where(seen.kind == GIVEN, 3.0, 1.0))
     size = np.exp(np.average(np.log(seen.size_m), axis=0, weights=weight))
@@ -94,7 +93,7 @@ def heading(
 ) -> Float[ndarray, " n"]:
     """A continuous yaw from weighted doubled-angle axes and from motion, facing the way that the track travels."""
     speed, course = np.hypot(*velocity_mps.T), np.arctan2(velocity_mps[:, 1], velocity_mps[:, 0])
-    moved = np.minimum(speed, 4.0)[:, None] ** 2 * np.stack([np.cos(2 * course), np.sin(2 * course)], 1)
+    moved = np.minimum(speed, 4.0)[:, None] ** 2 * axis_of(course)
     x, y = (blur(times_s, axis, 1.0) + blur(times_s, moved, 0.25) + 0.01 * blur(times_s, moved, 5.0)).T
     yaw = np.unwrap(np.arctan2(y, x)) / 2
     return np.asarray(yaw + np.pi * ((speed * np.cos(course - yaw)).sum() < 0))
@@ -104,12 +103,11 @@ def attributes(category: int, speed_mps: Float[ndarray, " n"], still: bool) -> n
     if category >= len(tax.CLASSES):
         return np.full(len(speed_mps), -1)
     at_rest = (tax.PARKED, tax.STANDING, tax.RIDERLESS) if still else (tax.STOPPED, tax.STANDING, tax.RIDDEN)
-    return np.where(
-        speed_mps > 0.4, (tax.MOVING, tax.WALKING, tax.RIDDEN)[tax.FAMILY[category]], at_rest[tax.FAMILY[category]]
-    )
+    moving, family = (tax.MOVING, tax.WALKING, tax.RIDDEN), tax.FAMILY[category]
+    return np.where(speed_mps > 0.4, moving[family], at_rest[family])
 
 
-@njit(cache=True, fastmath=True)
+@subroutine
 def _misfit(points: ndarray, box: ndarray) -> float:
     """How badly (x, y, yaw, length, width) explains points, which are given with the direction they were seen from."""
     cos, sin, total = np.cos(box[2]), np.sin(box[2]), 0.0
@@ -127,7 +125,7 @@ def _misfit(points: ndarray, box: ndarray) -> float:
     return total
 
 
-@njit(cache=True)
+@kernel
 def _search(points: ndarray, start: ndarray, spread: ndarray) -> ndarray:
     """A pattern search for the box that fits the points, near `start`."""
     weight, box, best = min(len(points), 40) / len(points), start.copy(), np.inf
@@ -155,9 +153,8 @@ def _snap_to_points(track: Slots, scans: list[Scan]) -> Slots:
     points = np.concatenate(gathered)
     if len(points) < 8:
         return track
-    spread = np.array(
-        [0.3, 0.3, 0.2 if track.still[0] else 0.03, *(size[:2] * tax.SIZE_SPREAD[track.category[0], :2] * 0.7)]
-    )
+    size_spread = size[:2] * tax.SIZE_SPREAD[track.category[0], :2] * 0.7
+    spread = np.array([0.3, 0.3, 0.2 if track.still[0] else 0.03, *size_spread])
     box = _search(points[:: len(points) // 400 + 1].copy(), np.array([0, 0, 0, *size[:2]]), spread)
     shift = turn(np.tile([*box[:2], 0.0], (len(track), 1)), track.yaw_rad)
     return replace(

@@ -5,11 +5,11 @@ from typing import Self
 
 import numpy as np
 from jaxtyping import Float, Int
-from numba import njit
 from numpy import ndarray
 from scipy.ndimage import uniform_filter
 
 from ..geometry import Pose
+from ..kernels import kernel
 
 CELL_M = 1.5
 CELLS = 100
@@ -31,22 +31,20 @@ _SWEPT_STD_M = np.full((CELLS, CELLS), 0.05, np.float32)
 Grid = Float[ndarray, "cells cells"]
 
 
-@njit(cache=True, fastmath=True)
-def height_at(heights: Grid, corner: Int[ndarray, " 2"], x: float, y: float) -> float:
-    u = min(max(x / CELL_M - corner[0] - 0.5, 0.0), CELLS - 1.001)
-    v = min(max(y / CELL_M - corner[1] - 0.5, 0.0), CELLS - 1.001)
-    i, j = int(u), int(v)
-    u, v = u - i, v - j
-    near = heights[i, j] * (1 - v) + heights[i, j + 1] * v
-    return float(near * (1 - u) + (heights[i + 1, j] * (1 - v) + heights[i + 1, j + 1] * v) * u)
+@kernel(fastmath=True)
+def _heights_at(heights: Grid, corner: Int[ndarray, " 2"], xy: Float[ndarray, "n d"]) -> Float[ndarray, " n"]:
+    result = np.empty(len(xy))
+    for p in range(len(xy)):
+        u = min(max(xy[p, 0] / CELL_M - corner[0] - 0.5, 0.0), CELLS - 1.001)
+        v = min(max(xy[p, 1] / CELL_M - corner[1] - 0.5, 0.0), CELLS - 1.001)
+        i, j = int(u), int(v)
+        u, v = u - i, v - j
+        near = heights[i, j] * (1 - v) + heights[i, j + 1] * v
+        result[p] = near * (1 - u) + (heights[i + 1, j] * (1 - v) + heights[i + 1, j + 1] * v) * u
+    return result
 
 
-@njit(cache=True)
-def _heights_at(heights: Grid, corner: ndarray, xy: ndarray) -> ndarray:
-    return np.array([height_at(heights, corner, xy[i, 0], xy[i, 1]) for i in range(len(xy))])
-
-
-@njit(cache=True)
+@kernel
 def _floors(points: ndarray, corner: ndarray) -> tuple[Grid, Grid]:
     """The mean height of each cell's lowest layer of points, and whether something stands on it."""
     low, total, count = np.full((CELLS, CELLS), np.inf), np.zeros((CELLS, CELLS)), np.zeros((CELLS, CELLS))
@@ -86,7 +84,7 @@ def _plane(scene_from_ego: Pose) -> tuple[Int[ndarray, " 2"], Grid, Grid]:
     return corner, scene_from_ego[2, 3] - (up[0] * x[:, None] + up[1] * y) / up[2], np.hypot(x[:, None], y)
 
 
-@njit(cache=True, fastmath=True)
+@kernel(fastmath=True)
 def _along_path(path: Float[ndarray, "n 4 4"], corner: ndarray) -> Grid:
     """The heights that the nearest poses of the ego suggest, each with the grade that it stood on."""
     total, weights = np.zeros((CELLS, CELLS), np.float32), np.zeros((CELLS, CELLS), np.float32)
@@ -106,7 +104,7 @@ def _along_path(path: Float[ndarray, "n 4 4"], corner: ndarray) -> Grid:
     return total / weights
 
 
-@njit(cache=True, fastmath=True)
+@kernel(fastmath=True)
 def _spread(variance: Grid) -> Grid:
     """Along the first axis: the least variance that any cell gives another, with the unknown grade between them."""
     result = variance.copy()
@@ -184,13 +182,12 @@ class Ground:
         mine = tuple(slice(max(s, 0), CELLS + min(s, 0)) for s in shift)
         return mine, tuple(slice(max(-s, 0), CELLS + min(-s, 0)) for s in shift)
 
-    def step_to(self, other: "Ground") -> float | None:
-        """How much higher `other` finds the ground that both have seen."""
+    def step_to(self, other: "Ground") -> float:
+        """How much higher `other` finds the ground that both have seen; zero if that is too little to tell."""
         mine, theirs = self._overlap(other)
         shared = (self.weights[mine] > 0.3) & (other.weights[theirs] > 0.3)
-        return (
-            float(np.median((other.measured_m[theirs] - self.measured_m[mine])[shared])) if shared.sum() > 9 else None
-        )
+        steps_m = (other.measured_m[theirs] - self.measured_m[mine])[shared]
+        return float(np.median(steps_m)) if len(steps_m) > 9 else 0.0
 
     def lift(self, by_m: float) -> None:
         self.heights_m += by_m
@@ -204,6 +201,5 @@ class Ground:
             share = 2 * other.weights[theirs] / len(others)
             total[mine] += other.measured_m[theirs] * share
             weights[mine] += share
-        self.heights_m[:] = _lower_envelope(self.heights_m, total / np.maximum(weights, 1e-6), weights, _POOLED_ROUNDS)[
-            0
-        ]
+        measured = total / np.maximum(weights, 1e-6)
+        self.heights_m[:], _ = _lower_envelope(self.heights_m, measured, weights, _POOLED_ROUNDS)

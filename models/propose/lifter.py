@@ -1,7 +1,6 @@
 """A small perceptron, trained on simulation, that judges each place in a frustum and finds the object's middle."""
 
 from functools import cache
-from pathlib import Path
 
 import torch
 from jaxtyping import Bool, Float
@@ -9,18 +8,19 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from ..weights import LIFTER_WEIGHTS
 from .frustums import CAMERA_FEATURES, FEATURES
 
-WEIGHTS = Path(__file__).parents[1] / "denoiser" / "weights" / "lifter.safetensors"
+_WIDTH = 128
 # Outputs. Offsets are along and across the ray, in the candidate's unit; the axis is the cosine and sine of twice
 # the yaw from the ray; the size is the logarithm of its ratio to the detected class's.
 RIGHT, OFFSET, LOG_STD, AXIS, SIZE = 0, slice(1, 3), slice(3, 5), slice(5, 7), slice(7, 10)
 
 
 class Lifter(nn.Sequential):
-    def __init__(self, features: int, width: int = 128) -> None:
-        hidden = [layer for inputs in (features, width, width) for layer in (nn.Linear(inputs, width), nn.SiLU())]
-        super().__init__(*hidden, nn.Linear(width, 10))
+    def __init__(self, features: int) -> None:
+        hidden = [layer for inputs in (features, _WIDTH, _WIDTH) for layer in (nn.Linear(inputs, _WIDTH), nn.SiLU())]
+        super().__init__(*hidden, nn.Linear(_WIDTH, 10))
 
     def loss(
         self, features: Float[Tensor, "n features"], right: Bool[Tensor, " n"], target: Float[Tensor, "n 7"]
@@ -47,5 +47,5 @@ class Lifters(nn.Module):
 @cache
 def shipped_lifters() -> Lifters:
     lifters = Lifters().eval()
-    lifters.load_state_dict(load_file(WEIGHTS))
+    lifters.load_state_dict(load_file(LIFTER_WEIGHTS))
     return lifters

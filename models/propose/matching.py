@@ -1,5 +1,6 @@
 """Which 2D box, in which camera, shows each 3D box."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,8 +11,9 @@ from scipy.optimize import linear_sum_assignment
 from .. import taxonomy as tax
 from ..geometry import box_corners, overlaps_2d, project, transform
 from ..table import Table
-from .scans import Scan, View
+from .scans import Scan
 from .slots import Slots, family_of, groups
+from .views import View
 
 _LEAST_IOU = 0.12
 # Silhouettes are smaller than labels, whose corners are empty: by family, as shares of length, width and height.
@@ -35,9 +37,8 @@ class Matches(Table):
 def _match(slots: Slots, claim: ndarray, view: View, index: int) -> tuple[Int[ndarray, " m"], Matches]:
     assert view.detections is not None
     family, found, limits = family_of(slots.category), view.detections, [view.image.width, view.image.height] * 2
-    centre = slots.centre_m + np.pad(slots.velocity_mps * view.delay_s, ((0, 0), (0, 1)))
-    corners = box_corners(centre, slots.size_m * _SILHOUETTE[np.minimum(family, 2)], slots.yaw_rad)
-    corners = transform(view.camera_from_scene, corners)
+    size_m = slots.size_m * _SILHOUETTE[np.minimum(family, tax.CYCLE)]
+    corners = transform(view.camera_from_scene, box_corners(slots.centre_after(view.delay_s), size_m, slots.yaw_rad))
     ahead = corners[..., 2].max(1) > 1.0
     corners[..., 2] = corners[..., 2].clip(0.3)
     pixels = project(view.image.intrinsics, corners)[0]
@@ -62,15 +63,8 @@ def _match(slots: Slots, claim: ndarray, view: View, index: int) -> tuple[Int[nd
 
 def match_views(slots: Slots, scans: list[Scan]) -> Matches:
     n = len(slots)
-    result = Matches(
-        np.full(n, -1),
-        np.full(n, -1),
-        np.zeros((n, 4)),
-        np.zeros((n, 4)),
-        np.zeros(n),
-        np.zeros(n, int),
-        *np.zeros((4, n)),
-    )
+    (views, detections), (projected, detected) = np.full((2, n), -1), np.zeros((2, n, 4))
+    result = Matches(views, detections, projected, detected, np.zeros(n), np.zeros(n, int), *np.zeros((4, n)))
     merit = np.zeros(n)
     for in_frame in groups(slots.frame):
         present, scan = slots[in_frame], scans[slots.frame[in_frame[0]]]
@@ -86,6 +80,13 @@ def match_views(slots: Slots, scans: list[Scan]) -> Matches:
             better = worth > merit[in_frame[rows]]
             rows = in_frame[rows][better]
             merit[rows] = worth[better]
-            for name, column in result.columns().items():
-                column[rows] = getattr(matches, name)[better]
+            result.put(rows, matches[better])
     return result
+
+
+def by_view(slots: Slots, matches: Matches, scans: list[Scan]) -> Iterator[tuple[View, Int[ndarray, " rows"]]]:
+    """Each view that is the best of some rows, with those rows."""
+    seen = np.flatnonzero(matches.view >= 0)
+    for group in groups(slots.frame[seen] * (matches.view.max(initial=0) + 1) + matches.view[seen]):
+        rows = seen[group]
+        yield scans[slots.frame[rows[0]]].views[matches.view[rows[0]]], rows

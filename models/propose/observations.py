@@ -10,13 +10,14 @@ from scipy import ndimage
 from scipy.special import expit, logit
 
 from .. import taxonomy as tax
-from ..geometry import turn
+from ..geometry import axis_of, turn
 from ..table import Table
 from . import lifter as lf
 from .appearance import LOOK
 from .frustums import candidates
-from .scans import EMPTY, HEIGHT, TAKEN, Scan
+from .scans import EMPTY, HEIGHT, REACH_M, TAKEN, Scan
 from .slots import Slots
+from .smoothing import oriented
 
 LIFTED, CLUSTER, GIVEN, GUESSED = range(4)  # the last is lifted without LiDAR
 _LEAST_LOGIT = -3.0
@@ -60,9 +61,8 @@ def clusters(points: Float[ndarray, "n 7"], cell_m: float) -> Clusters:
     ordered, starts = points[np.argsort(label, kind="stable")], np.cumsum(count) - count
     low, high = np.minimum.reduceat(ordered, starts), np.maximum.reduceat(ordered, starts)
     mean = np.add.reduceat(ordered, starts, dtype=float) / count[:, None]
-    return Clusters(
-        mean[:, :2], np.hypot(*(high - low)[:, :2].T), high[:, HEIGHT], count, mean[:, EMPTY] - mean[:, TAKEN]
-    )
+    span_m = np.hypot(*(high - low)[:, :2].T)
+    return Clusters(mean[:, :2], span_m, high[:, HEIGHT], count, mean[:, EMPTY] - mean[:, TAKEN])
 
 
 def _plain(
@@ -94,11 +94,7 @@ def _lifted(index: int, scan: Scan, lifters: lf.Lifters) -> list[Observations]:
         with torch.inference_mode():
             out = lifter(torch.from_numpy(found.features)).numpy().astype(float)
         along, across = np.square(np.exp(out[:, lf.LOG_STD].clip(-3, 3)) * found.unit_m).T * 1.4
-        cos, sin, category = (
-            np.cos(found.bearing_rad),
-            np.sin(found.bearing_rad),
-            view.detections.category[found.detection],
-        )
+        category = view.detections.category[found.detection]
         lifted = Observations(
             np.full(len(found), index),
             np.full(len(found), LIFTED if scan.has_lidar else GUESSED),
@@ -106,16 +102,14 @@ def _lifted(index: int, scan: Scan, lifters: lf.Lifters) -> list[Observations]:
             category,
             out[:, lf.RIGHT],
             found.seed_m + turn(out[:, lf.OFFSET] * found.unit_m, found.bearing_rad),
-            np.stack(
-                [along * cos**2 + across * sin**2, (along - across) * cos * sin, along * sin**2 + across * cos**2], 1
-            ),
+            oriented(along, across, found.bearing_rad),
             turn(out[:, lf.AXIS], 2 * found.bearing_rad),
             tax.TYPICAL_SIZE_M[category] * np.exp(out[:, lf.SIZE].clip(-1, 1)),
             np.zeros((len(found), LOOK)) if view.looks is None else view.looks[found.detection],
         )
         # A camera that sees the ego's own bonnet reports a car there.
         reach = np.linalg.norm(lifted.xy_m - scan.eye_m[:2], axis=1)
-        parts.append(lifted[(lifted.logit > _LEAST_LOGIT) & (reach > 2.2) & (reach < tax.LABEL_RANGE_M + 10)])
+        parts.append(lifted[(lifted.logit > _LEAST_LOGIT) & (reach > 2.2) & (reach < REACH_M)])
         if not scan.has_lidar:
             fixes = np.zeros((len(view.detections), 3))
             rows = np.argsort(lifted.logit)
@@ -130,11 +124,9 @@ def _lifted(index: int, scan: Scan, lifters: lf.Lifters) -> list[Observations]:
 def observe(scans: list[Scan], given: Slots, lifters: lf.Lifters) -> Observations:
     """All observations, by frame. The views of frames without LiDAR also get their `fixes`."""
     parts = [part for i, scan in enumerate(scans) for part in (_walkers(i, scan), *_lifted(i, scan, lifters))]
-    odds, std = (
-        logit(given.score.clip(0.02, 0.98)) * 1.5 + _GIVEN_LOG_ODDS,
-        (0.1 + 0.04 * given.size_m[:, 0]) * (1.8 - given.score),
-    )
+    odds = logit(given.score.clip(0.02, 0.98)) * 1.5 + _GIVEN_LOG_ODDS
+    std = (0.1 + 0.04 * given.size_m[:, 0]) * (1.8 - given.score)
     theirs = _plain(given.frame, GIVEN, given.category, odds, given.centre_m[:, :2], std, given.size_m)
-    theirs = replace(theirs, axis=np.stack([np.cos(2 * given.yaw_rad), np.sin(2 * given.yaw_rad)], 1))
+    theirs = replace(theirs, axis=axis_of(given.yaw_rad))
     everything = Observations.concatenate([*parts, theirs[theirs.logit > _LEAST_LOGIT]])
     return everything[np.argsort(everything.frame, kind="stable")]

@@ -17,20 +17,20 @@ from .fitting import fit_track
 from .lifter import shipped_lifters
 from .observations import observe
 from .refinement import refine_by_sight
-from .scans import EMPTY, OFFSET, RAY_STD, TAKEN, Scan, scan_log, thin
-from .slots import Draft, Slots, family_of, groups
+from .scanning import scan_log
+from .scans import EMPTY, OFFSET, RAY_STD, TAKEN, VOXEL_M, Scan, thin
+from .slots import LEAST_SCORE, Draft, Slots, family_of, groups
 from .traffic import face_the_flow
 from .upkeep import extend, merge, silence_overlaps
 
-_LEAST_SCORE = 0.015
 _DUPLICATE_M = 0.4
-_MOST_RAY_STD_M, _VOXEL_M = 1.5, 0.1
+_MOST_RAY_STD_M = 1.5
 
 
 def _as_points(stereo: Float[ndarray, "n 7"]) -> Float[ndarray, "m 7"]:
     """The surer triangulated points in the form of a sweep's. How unsure one is stands for its place being empty."""
     points = stereo[stereo[:, RAY_STD] < _MOST_RAY_STD_M]
-    points = points[thin(points, _VOXEL_M)]
+    points = points[thin(points, VOXEL_M)]
     points[:, EMPTY], points[:, OFFSET], points[:, TAKEN] = np.sqrt(points[:, RAY_STD]) - 0.3, 0, 0
     return np.asarray(points)
 
@@ -69,7 +69,7 @@ def propose_from(log: DriveLog, scans: list[Scan], user_boxes: Boxes | None = No
         of_family = seen[rows]
         for members in associate(of_family, times_s, int(families[rows[0]])):
             track = fit_track(of_family[members], scans, times_s)
-            if track.score.max() > _LEAST_SCORE:
+            if track.score.max() > LEAST_SCORE:
                 tracks.append(extend(track, scans, times_s))
     slots = refine_by_sight(merge(Slots.join(tracks, given), scans, times_s), scans, times_s)
     return Draft(log, scans, classes, given, face_the_flow(slots, scans))

@@ -1,6 +1,6 @@
 """Places tracks by their 2D boxes alone, in the frames that have no LiDAR."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,9 +12,9 @@ from ..geometry import turn
 from .adjustment import Fit, Problem, fit_moving, fit_still
 from .association import motions_of
 from .fitting import attributes
-from .matching import Matches
+from .matching import Matches, by_view
 from .scans import Scan
-from .silhouettes import LENGTH, LIFT, YAW, open_edges, sightings
+from .silhouettes import LENGTH, LIFT, YAW, sightings
 from .slots import Slots, family_of, groups
 from .traffic import lanes_near
 
@@ -36,7 +36,7 @@ class Ranges:
 
     sightings: Float[ndarray, " n"]  # of the track, less those that repeat another
     fixes: Float[ndarray, " n"]  # how many of those have triangulated points
-    is_open: Float[ndarray, "n 4"]  # see silhouettes.open_edges
+    is_open: Float[ndarray, "n 4"]  # see View.open_edges
     ground_std_m: Float[ndarray, " n"]
     still: Fit
     moving: Fit
@@ -47,7 +47,7 @@ class Ranges:
 
     @cached_property
     def best(self) -> Fit:
-        return Fit.concatenate([self.moving, self.still])[np.arange(len(self.still)) + len(self.still) * self.is_still]
+        return self.still.where(self.is_still, self.moving)
 
 
 def _grounds(slots: Slots, scans: list[Scan]) -> Float[ndarray, "n 4"]:
@@ -63,12 +63,12 @@ def _grounds(slots: Slots, scans: list[Scan]) -> Float[ndarray, "n 4"]:
 
 def _sighted(slots: Slots, matches: Matches, scans: list[Scan]) -> tuple[ndarray, ndarray, ndarray]:
     """Each row's sighting, the delay of its image, and its fix with the place of the camera."""
-    fixes = np.zeros((len(slots), 5))
-    seen, delays_s, found = np.zeros((len(slots), 24)), np.zeros(len(slots)), np.flatnonzero(matches.detection >= 0)
-    for group in groups(slots.frame[found] * 1000 + matches.view[found]):
-        rows = found[group]
-        view = scans[slots.frame[rows[0]]].views[matches.view[rows[0]]]
-        is_open = open_edges(view)[matches.detection[rows]]
+    seen, delays_s, fixes = np.zeros((len(slots), 24)), np.zeros(len(slots)), np.zeros((len(slots), 5))
+    for view, in_view in by_view(slots, matches, scans):
+        rows = in_view[matches.detection[in_view] >= 0]
+        if not len(rows):
+            continue
+        is_open = view.open_edges[matches.detection[rows]]
         seen[rows] = sightings(view, matches.detected_px[rows], is_open, matches.score[rows], slots.category[rows])
         delays_s[rows], fixes[rows, 3:] = view.delay_s, view.eye_m[:2]
         if view.fixes is not None:
@@ -94,9 +94,8 @@ def _problem(slots: Slots, matches: Matches, scans: list[Scan]) -> Problem:
     is_sized, category = np.bincount(track, measured)[:, None] > 1, slots.category[first]
     spread, covariance = _SIZE_SPREAD[category] * np.where(is_sized, 0.3, 1), np.zeros((len(first), 4, 4))
     covariance[:, 1:, 1:] = _SIZE_CORRELATION * spread[:, None] * spread[..., None]
-    covariance[:, 0, 0] = _FLOOR_STD_M**2 + np.bincount(track, weights) / np.bincount(
-        track, weights / grounds[:, 3] ** 2
-    )
+    ground_variance = np.bincount(track, weights) / np.bincount(track, weights / grounds[:, 3] ** 2)
+    covariance[:, 0, 0] = _FLOOR_STD_M**2 + ground_variance
     usual = np.log(np.where(is_sized, slots.size_m[first], tax.TYPICAL_SIZE_M[category]))
     return Problem(
         track,
@@ -135,9 +134,8 @@ def measure_ranges(slots: Slots, matches: Matches, scans: list[Scan]) -> Ranges:
         speed_mps = motions_of(family)[1].speed_std_mps
         moving = fit_moving(problem, slots.velocity_mps[rows], _ACCELERATION[family], speed_mps)
         moving.cost[:] += _MOTION_COST[family]
-        for whole, part in zip(fits, (still, moving), strict=True):
-            for name, column in part.columns().items():
-                getattr(whole, name)[rows] = column
+        result.still.put(rows, still)
+        result.moving.put(rows, moving)
         result.sightings[rows] = problem.total(problem.weights)[problem.track]
         result.fixes[rows] = problem.total(problem.weights * problem.fixes[:, 2])[problem.track]
         result.is_open[rows], result.ground_std_m[rows] = problem.seen[:, 20:24], problem.grounds[:, 3]
@@ -160,20 +158,7 @@ def ranged(slots: Slots, ranges: Ranges, scans: list[Scan]) -> Slots:
         # An outline is the same from both ends, so a parked one keeps the front that it had.
         ahead = np.cos(slots.yaw_rad - yaw)[rows] if still[rows[0]] else turn(fit.velocity_mps[rows], -yaw[rows])[:, 0]
         yaw[rows] += np.pi * (ahead.sum() < 0)
-    std = np.column_stack(
-        [np.sqrt(fit.covariance[:, ::2].sum(1) + _LEAST_STD_M**2), 0.08 * size[:, 0], fit.yaw_std_rad]
-    )
-    moved = Slots(
-        slots.track,
-        slots.frame,
-        slots.category,
-        attribute,
-        centre,
-        size,
-        yaw,
-        fit.velocity_mps,
-        slots.score,
-        std,
-        still,
-    )
-    return Slots.concatenate([slots, moved])[np.arange(len(slots)) + len(slots) * is_asked]
+    centre_std = np.sqrt(fit.covariance[:, ::2].sum(1) + _LEAST_STD_M**2)
+    std = np.column_stack([centre_std, 0.08 * size[:, 0], fit.yaw_std_rad])
+    moved = replace(slots, centre_m=centre, size_m=size, yaw_rad=yaw, velocity_mps=fit.velocity_mps, std=std)
+    return replace(moved, attribute=attribute, still=still).where(is_asked, slots)

@@ -15,7 +15,6 @@ from .smoothing import blur
 from .upkeep import extend, merge
 
 _ROUNDS = 2
-_LEAST_SCORE = 0.015
 _KEEP = 0.8  # of its score in each round, for a still track whose points do not depend on winning 2D boxes
 
 
@@ -47,8 +46,7 @@ def refine_by_sight(slots: Slots, scans: list[Scan], times_s: Float[ndarray, " f
         for track in slots.tracks():
             if has_lidar[track.frame].all():
                 tracks.append(track)
-            elif len(likely := np.flatnonzero(track.score > _LEAST_SCORE)):
-                track = track[likely[0] : likely[-1] + 1]
-                tracks.append(track if is_last else extend(track, scans, times_s))
+            elif len(likely := track.trimmed()):
+                tracks.append(likely if is_last else extend(likely, scans, times_s))
         slots = merge(Slots.join(tracks, slots), scans, times_s)
     return slots

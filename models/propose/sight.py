@@ -2,20 +2,22 @@
 
 import numpy as np
 from jaxtyping import Float
-from numba import njit
 from numpy import ndarray
+
+from ..kernels import kernel, subroutine
 
 _BEARINGS, _SLOPES = 900, 100
 _LOWEST_SLOPE, _SLOPE_STEP = -0.45, 0.007
 _STEPS_PER_M = 200
+_AROUND_COLUMNS = 10
 
 
-@njit(cache=True, fastmath=True, inline="always")
+@subroutine
 def _column(dx: float, dy: float) -> int:
     return int((np.arctan2(dy, dx) + np.pi) * _BEARINGS / (2 * np.pi)) % _BEARINGS
 
 
-@njit(cache=True, fastmath=True)
+@kernel(fastmath=True)
 def range_image(points: Float[ndarray, "n 3"], eye: Float[ndarray, " 3"]) -> ndarray:
     """The nearest horizontal range in each direction from the eye; zero where no ray returned."""
     image = np.zeros((_BEARINGS, _SLOPES), np.uint16)
@@ -30,7 +32,7 @@ def range_image(points: Float[ndarray, "n 3"], eye: Float[ndarray, " 3"]) -> nda
     return image
 
 
-@njit(cache=True, fastmath=True)
+@kernel(fastmath=True, forceinline=True)
 def look(
     image: ndarray, eye: ndarray, x: float, y: float, low: float, high: float, radius: float
 ) -> tuple[int, int, int]:
@@ -51,7 +53,7 @@ def look(
     return before, inside, behind
 
 
-@njit(cache=True)
+@kernel
 def recurrence(points: ndarray, image: ndarray, eye: ndarray) -> Float[ndarray, "n 2"]:
     """For each point, whether another sweep found its place empty, and whether it found it taken."""
     result = np.zeros((len(points), 2), np.float32)
@@ -59,3 +61,17 @@ def recurrence(points: ndarray, image: ndarray, eye: ndarray) -> Float[ndarray, 
         _, inside, behind = look(image, eye, points[p, 0], points[p, 1], points[p, 2] - 0.4, points[p, 2] + 0.4, 0.25)
         result[p, 0], result[p, 1] = behind > 0 and inside == 0, inside > 0
     return result
+
+
+def beam_gap(image: ndarray) -> float:
+    """The angle between the LiDAR's beams just below the horizon, where the tops of objects are."""
+    slopes = _LOWEST_SLOPE + _SLOPE_STEP * np.arange(_SLOPES)
+    filled = (image[:, (slopes > -0.12) & (slopes < 0.02)] > 0).mean(1)
+    return float(_SLOPE_STEP / np.quantile(filled[filled > 0], 0.75)) if filled.any() else 0.0
+
+
+def furthest_m(image: ndarray, rays: Float[ndarray, "n 3"]) -> Float[ndarray, " n"]:
+    """The furthest return about each ray's bearing. It is short in fog, and zero where the LiDAR does not look."""
+    columns = ((np.arctan2(rays[:, 1], rays[:, 0]) / np.pi + 1) / 2 * _BEARINGS).astype(int)
+    around = (columns[:, None] + np.arange(-_AROUND_COLUMNS, _AROUND_COLUMNS + 1)) % _BEARINGS
+    return np.asarray(image[around].max((1, 2)) / _STEPS_PER_M)

@@ -2,12 +2,11 @@
 
 import numpy as np
 from jaxtyping import Float, Int
-from numba import njit
 from numpy import ndarray
 
 from .. import taxonomy as tax
-from ..geometry import overlaps_2d
-from .scans import View
+from ..kernels import kernel, subroutine
+from .views import View
 
 # A box's state: its place, the height of its floor over the ground, its log size, and its yaw.
 X, Y, LIFT, LENGTH, WIDTH, HEIGHT, YAW = range(7)
@@ -24,30 +23,9 @@ _OUTLINES = (np.array([_CAR, _BOXY, _BOXY, _PERSON, _CYCLE, _CYCLE])[:, :, None]
 # A detector's error at an edge, as a share of the box's width and height, by family. Limbs make a person's width vary.
 _SLACK = np.array([[0.035, 0.04], [0.15, 0.035], [0.1, 0.1]])
 _EDGE_RAD, _AIM_RAD = 0.0015, 0.002  # the least error of an edge, and that of where a camera points
-_BORDER = 0.006  # of the image
 _NEAREST_M = 0.3
 GROUND_STD_M = (0.1, 0.6)  # the learnt models are told the error of the ground only within these limits
 _LOCAL = 0.6  # the share of the error of the ground that changes from frame to frame
-
-
-def open_edges(view: View) -> Float[ndarray, "d 4"]:
-    """For each edge of each 2D box, the chance that the object goes on beyond it: off the image, or behind another."""
-    assert view.detections is not None
-    xyxy, score = view.detections.xyxy_px.astype(float), view.detections.score
-    left, top, right, bottom = xyxy.T
-    width, height = right - left, bottom - top
-    beyond = (
-        (left - 0.05 * width, top + 0.3 * height, left, bottom),
-        (right, top + 0.3 * height, right + 0.05 * width, bottom),
-        (left, bottom, right, bottom + 0.1 * height),
-    )
-    is_other = overlaps_2d(xyxy, xyxy)[0] < 0.6
-    in_front = is_other * score**2 * (bottom > (bottom + 0.03 * height)[:, None])
-    covered = np.zeros((len(xyxy), 4))
-    for edge, strip in zip((0, 2, 3), beyond, strict=True):
-        covered[:, edge] = (overlaps_2d(np.stack(strip, 1), xyxy)[1] * in_front).sum(1)
-    at_border = np.abs(xyxy / ([view.image.width, view.image.height] * 2) - [0, 0, 1, 1]) < _BORDER
-    return np.asarray(np.maximum(at_border, (1.3 * covered).clip(0, 0.95)))
 
 
 def sightings(
@@ -61,7 +39,7 @@ def sightings(
     return np.hstack([np.tile(view.camera_from_scene[:3].ravel(), (len(edges), 1)), edges, std, is_open])
 
 
-@njit(cache=True, fastmath=True)
+@subroutine
 def _edges(camera: ndarray, outline: ndarray, state: ndarray, ground: ndarray, out: Float[ndarray, "4 9"]) -> None:
     """The tangent of each edge of the box's image, its depth, and its derivatives by the state."""
     cos, sin = np.cos(state[YAW]), np.sin(state[YAW])
@@ -86,7 +64,7 @@ def _edges(camera: ndarray, outline: ndarray, state: ndarray, ground: ndarray, o
             row[7], row[8] = gz * c, gy * dx - gx * dy
 
 
-@njit(cache=True, fastmath=True, inline="always")
+@subroutine
 def _judge(excess: float, is_open: float) -> tuple[float, float]:
     """The cost and the weight of an edge that the box exceeds by some standard deviations.
 
@@ -99,7 +77,7 @@ def _judge(excess: float, is_open: float) -> tuple[float, float]:
     return -np.log(total), density / total * (freedom + 1) / (freedom + excess**2)
 
 
-@njit(cache=True, fastmath=True)
+@kernel(fastmath=True)
 def misfit(
     seen: Float[ndarray, "n 24"],
     weights: Float[ndarray, " n"],

@@ -15,6 +15,8 @@ from ..scene import Boxes
 from ..table import Table
 from .scans import Scan
 
+LEAST_SCORE = 0.015  # a track that never scores more is dropped
+
 
 @dataclass(frozen=True)
 class Slots(Table):
@@ -35,6 +37,14 @@ class Slots(Table):
     def tracks(self) -> Iterator[Self]:
         for rows in groups(self.track):
             yield self[rows]
+
+    def trimmed(self) -> Self:
+        """One track, from its first to its last row that is worth keeping. It may have none."""
+        likely = np.flatnonzero(self.score > LEAST_SCORE)
+        return self[likely[0] : likely[-1] + 1] if len(likely) else self[:0]
+
+    def centre_after(self, delay_s: float | Float[ndarray, "n 1"]) -> Float[ndarray, "n 3"]:
+        return np.column_stack([self.centre_m[:, :2] + self.velocity_mps * delay_s, self.centre_m[:, 2]])
 
     def places(self) -> Float[ndarray, "n 3"]:
         """Coordinates for neighbour searches, in which different frames lie far apart."""
@@ -63,8 +73,8 @@ class Slots(Table):
     @classmethod
     def join(cls, tracks: list[Self], like: Self) -> Self:
         """Number the tracks from zero, and put them in one table."""
-        numbered = [replace(track, track=np.full(len(track), index)) for index, track in enumerate(filter(len, tracks))]
-        return cls.concatenate([like[:0], *numbered])
+        lengths = [length for track in tracks if (length := len(track))]
+        return replace(cls.concatenate([like[:0], *tracks]), track=np.repeat(np.arange(len(lengths)), lengths))
 
 
 def groups(keys: Int[ndarray, " n"]) -> list[Int[ndarray, " rows"]]:
@@ -83,9 +93,7 @@ class Surface:
     """What the denoiser made of one object's Gaussians."""
 
     completed: Float[ndarray, "n 4"]  # the whole surface: places in the box scaled to [-1, 1], and opacities
-    judged: dict[
-        int, Float[ndarray, "m 4"]
-    ]  # by frame: seeded Gaussians in the scene, and their opacity in this object
+    judged: dict[int, Float[ndarray, "m 4"]]  # by frame: seeded Gaussians in the scene, and their opacity in it
 
 
 @dataclass(frozen=True)

@@ -29,9 +29,8 @@ def lanes_near(slots: Slots, scans: list[Scan]) -> tuple[Float[ndarray, "n 3"], 
     poses, speed = np.array([scan.scene_from_ego for scan in scans]), np.hypot(*slots.velocity_mps.T)
     driving = (family_of(slots.category) == tax.VEHICLE) & (speed > 2) & (slots.score > 0.4)
     others = slots.centre_m[driving, :2], slots.velocity_mps[driving] / speed[driving, None]
-    return _nearest_lane(poses[:, :2, 3], poses[:, :2, 0], slots.centre_m[:, :2]), _nearest_lane(
-        *others, slots.centre_m[:, :2]
-    )
+    places = slots.centre_m[:, :2]
+    return _nearest_lane(poses[:, :2, 3], poses[:, :2, 0], places), _nearest_lane(*others, places)
 
 
 def face_the_flow(slots: Slots, scans: list[Scan]) -> Slots:

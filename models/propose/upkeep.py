@@ -33,10 +33,8 @@ def resample(track: Slots, frames: Int[ndarray, " n"], scans: list[Scan], times_
 
 
 def _seen_through(scan: Scan, centre: ndarray, size: ndarray) -> bool:
-    low = centre[2] - size[2] / 2
-    _, inside, behind = look(
-        scan.ranges, scan.eye_m, centre[0], centre[1], low + 0.4, low + 0.55 * size[2], np.hypot(size[0], size[1]) / 2
-    )
+    floor, radius = centre[2] - size[2] / 2, np.hypot(size[0], size[1]) / 2
+    _, inside, behind = look(scan.ranges, scan.eye_m, *centre[:2], floor + 0.4, floor + 0.55 * size[2], radius)
     return bool(inside == 0 and behind >= 6)
 
 
@@ -90,31 +88,31 @@ def _united(a: Slots, b: Slots, scans: list[Scan], times_s: Float[ndarray, " fra
     both = both[np.unique(both.frame, return_index=True)[1]]
     n, main = len(both), lead[np.interp(both.frame, lead.frame, np.arange(len(lead))).astype(int)]
     yaw = main.yaw_rad + wrap(2 * (both.yaw_rad - main.yaw_rad)) / 2
-    both = replace(
-        both, category=main.category, size_m=main.size_m, yaw_rad=yaw, still=np.full(n, a.still[0] and b.still[0])
-    )
-    if both.still[0]:
-        both = replace(
-            both, centre_m=np.column_stack([main.centre_m[:, :2], both.centre_m[:, 2]]), yaw_rad=main.yaw_rad
-        )
+    is_still = a.still[0] and b.still[0]
+    both = replace(both, category=main.category, size_m=main.size_m, yaw_rad=yaw, still=np.full(n, is_still))
+    if is_still:
+        centre = np.column_stack([main.centre_m[:, :2], both.centre_m[:, 2]])
+        both = replace(both, centre_m=centre, yaw_rad=main.yaw_rad)
     if family_of(a.category[:1]) != family_of(b.category[:1]):
         both = replace(both, attribute=np.full(n, tax.WALKING if lead.category[0] == tax.PEDESTRIAN else tax.RIDDEN))
     return resample(both, np.arange(both.frame[0], both.frame[-1] + 1), scans, times_s)
 
 
+def _joinable_clashes(slots: Slots) -> tuple[Int[ndarray, " n"], Int[ndarray, " n"]]:
+    (a, b), family = _clashes(slots), family_of(slots.category)
+    low, high = np.sort([family[a], family[b]], axis=0)
+    related = (low == high) | ((low == tax.PERSON) & (high == tax.CYCLE))
+    # A parked car with a wrong heading overlaps its neighbours, which are other cars all the same.
+    apart = np.hypot(*(slots.centre_m[a] - slots.centre_m[b])[:, :2].T)
+    coincide = apart < 0.3 * np.maximum(slots.size_m[a, 0], slots.size_m[b, 0]) + 0.1
+    joinable = related & (coincide | ~(slots.still[a] & slots.still[b]))
+    return a[joinable], b[joinable]
+
+
 def merge(slots: Slots, scans: list[Scan], times_s: Float[ndarray, " frames"]) -> Slots:
     """Join tracks that coincide in most of their shared frames: duplicates, fragments, and riders with their cycles."""
     for _ in range(3):
-        tracks, (a, b), family = list(slots.tracks()), _clashes(slots), family_of(slots.category)
-        joinable = (family[a] == family[b]) | (
-            (family[a] + family[b] == tax.PERSON + tax.CYCLE) & (family[a] < 3) & (family[b] < 3)
-        )
-        # A parked car with a wrong heading overlaps its neighbours, which are other cars all the same.
-        apart = np.hypot(*(slots.centre_m[a] - slots.centre_m[b])[:, :2].T)
-        joinable &= ~(slots.still[a] & slots.still[b]) | (
-            apart < 0.3 * np.maximum(slots.size_m[a, 0], slots.size_m[b, 0]) + 0.1
-        )
-        a, b = a[joinable], b[joinable]
+        tracks, (a, b) = list(slots.tracks()), _joinable_clashes(slots)
         pair = np.sort([slots.track[a], slots.track[b]], axis=0)
         ranked = []
         for rows in groups(pair[0] * len(tracks) + pair[1]):

@@ -71,9 +71,8 @@ class NoisyDetector:
             elif shape.looks_like >= 0 and rng.random() < 0.22 * self.noisiness:
                 probes = self._probes(solids[:1])
                 probes[:, 2] = np.clip(probes[:, 2], 0, rng.uniform(1.4, 3))
-                mistaken = (
-                    tax.BICYCLE if shape.looks_like == tax.PEDESTRIAN and rng.random() < 0.15 else shape.looks_like
-                )
+                as_bicycle = shape.looks_like == tax.PEDESTRIAN and rng.random() < 0.15
+                mistaken = tax.BICYCLE if as_bicycle else shape.looks_like
                 targets.append((body, probes, _CONFUSION[mistaken], rng.normal(-4.8, 1.3)))
         self.body = np.array([target[0] for target in targets], int)
         self.probes = np.array([target[1] for target in targets]).reshape(-1, _PROBES, 3)
@@ -113,17 +112,13 @@ class NoisyDetector:
         distance = np.linalg.norm(points - origin, axis=-1)
         rays = ((points - origin) / distance[..., None]).reshape(-1, 3)
         hits = rc.cast(self.world.terrain, bodies, origin, rays, _SIGHT_M + 10, int(rng.integers(2**31)))
-        clear = (hits.body.reshape(depth.shape) == body[:, None]) | (
-            hits.distance_m.reshape(depth.shape) > distance - 0.3
-        )
-        clear &= depth > 0.2
+        hit, hit_m = hits.body.reshape(depth.shape), hits.distance_m.reshape(depth.shape)
+        clear = ((hit == body[:, None]) | (hit_m > distance - 0.3)) & (depth > 0.2)
         visible = (clear & (pixels > 0).all(-1) & (pixels < limits).all(-1)).mean(1)
         # A detector guesses a little of what is hidden.
         clear |= (depth > 0.2) & (rng.random((len(near), 1)) < 0.2 * visible[:, None] ** 0.5)
-        low, high = (
-            np.where(clear[..., None], pixels, np.inf).min(1),
-            np.where(clear[..., None], pixels, -np.inf).max(1),
-        )
+        low = np.where(clear[..., None], pixels, np.inf).min(1)
+        high = np.where(clear[..., None], pixels, -np.inf).max(1)
         seen = visible > 0.04
         xyxy, near, visible = np.clip(np.hstack([low, high]), 0, np.tile(limits, 2))[seen], near[seen], visible[seen]
         category = (rng.random((len(near), 1)) > self.classes[near]).sum(1).clip(0, 5)
@@ -159,10 +154,8 @@ class NoisyDetector:
         family = tax.FAMILY[boxes.category]
         touching = np.triu(overlaps_2d(boxes.xyxy_px, boxes.xyxy_px)[0] > 0.12, 1) & (family == family[:, None])
         a, b = np.nonzero(touching & (self.rng.random(touching.shape) < 0.12 * self.noisiness))
-        low, high = (
-            np.minimum(boxes.xyxy_px[a, :2], boxes.xyxy_px[b, :2]),
-            np.maximum(boxes.xyxy_px[a, 2:], boxes.xyxy_px[b, 2:]),
-        )
+        low = np.minimum(boxes.xyxy_px[a, :2], boxes.xyxy_px[b, :2])
+        high = np.maximum(boxes.xyxy_px[a, 2:], boxes.xyxy_px[b, 2:])
         return replace(boxes[a], xyxy_px=np.hstack([low, high]))
 
     def _doubts(self, boxes: Sightings) -> Sightings:

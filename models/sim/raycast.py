@@ -53,11 +53,9 @@ def height_and_slope(waves: ndarray, x: float, y: float) -> tuple[float, float, 
         turns = (waves[w, 1] * x + waves[w, 2] * y + waves[w, 3]) / (2 * np.pi)
         phase = 2 * (turns - np.floor(turns)) - 1
         rise = waves[w, 0] * (4 - 8 * abs(phase)) / np.pi
-        height, dx, dy = (
-            height + waves[w, 0] * 4 * phase * (1 - abs(phase)),
-            dx + rise * waves[w, 1],
-            dy + rise * waves[w, 2],
-        )
+        height = height + waves[w, 0] * 4 * phase * (1 - abs(phase))
+        dx = dx + rise * waves[w, 1]
+        dy = dy + rise * waves[w, 2]
     return height, dx, dy
 
 
@@ -210,10 +208,8 @@ def cast(terrain: Terrain, bodies: Bodies, origin: ndarray, directions: ndarray,
                     enter += min(np.random.exponential(0.2), leave - enter)
                 if enter < best:
                     best, body[i], solid[i], length = enter, b, s, np.sqrt(nx * nx + ny * ny + nz * nz)
-                    normal[i, 0], normal[i, 1] = (
-                        (cos[b] * nx - sin[b] * ny) / length,
-                        (sin[b] * nx + cos[b] * ny) / length,
-                    )
+                    normal[i, 0] = (cos[b] * nx - sin[b] * ny) / length
+                    normal[i, 1] = (sin[b] * nx + cos[b] * ny) / length
                     normal[i, 2] = nz / length
         distance[i] = best
     return Hits(distance, body, solid, normal)

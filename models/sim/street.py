@@ -48,6 +48,10 @@ class Street:
     paths: list[Path] = field(default_factory=list)
     parked: list[bool] = field(default_factory=list)
 
+    @property
+    def half_lane_m(self) -> float:
+        return float(self.lanes_m[1] - self.lanes_m[0]) / 2 if len(self.lanes_m) > 1 else 1.7
+
 
 class _Builder:
     def __init__(self, rng: Generator, duration_s: float) -> None:
@@ -86,9 +90,8 @@ class _Builder:
         return np.asarray(np.cumsum(speed) * STEP_S)
 
     def sway(self, amplitude_m: float) -> ndarray:
-        return np.asarray(
-            self.rng.normal(0, amplitude_m) * np.sin(self.times_s * self.rng.uniform(0.1, 0.6) + self.rng.uniform(0, 7))
-        )
+        amplitude_m, pace, phase = self.rng.normal(0, amplitude_m), self.rng.uniform(0.1, 0.6), self.rng.uniform(0, 7)
+        return np.asarray(amplitude_m * np.sin(self.times_s * pace + phase))
 
     def path(self, along_m: ndarray | float, left_m: ndarray | float, yaw_rad: ndarray | float) -> Path:
         k, zeros = self.terrain.curvature_per_m, np.zeros_like(self.times_s)
@@ -108,9 +111,8 @@ class _Builder:
 
     def place(self, shape: Shape, path: Path, parked: bool = True) -> bool:
         """Add a body unless it would run into another."""
-        half = (
-            shape.size_m[:2] / 2 - 0.11 if shape.category >= 0 else np.abs(shape.solids[0][:2]) + shape.solids[0][3:5]
-        )
+        core = shape.solids[0]
+        half = shape.size_m[:2] / 2 - 0.11 if shape.category >= 0 else np.abs(core[:2]) + core[3:5]
         if _collides(path, half, self.paths[: self.count], self.halves[: self.count]):
             return False
         if self.count == len(self.paths):
@@ -127,13 +129,9 @@ class _Builder:
         if rng.random() > self.rare_share:
             return shapes.car(rng, self.small_share)
         kind = rng.choice(3, p=[0.42, 0.28, 0.3] if moving else [0.72, 0.1, 0.18])
-        return (
-            shapes.truck(rng)
-            if kind == 0
-            else shapes.bus(rng)
-            if kind == 1
-            else shapes.cycle(rng, tax.MOTORCYCLE, moving)
-        )
+        if kind == 2:
+            return shapes.cycle(rng, tax.MOTORCYCLE, moving)
+        return shapes.bus(rng) if kind else shapes.truck(rng)
 
     def stations(self, mean_gap_m: float) -> ndarray:
         """Random places along the road, clear of the crossing."""
@@ -150,11 +148,8 @@ class _Builder:
             along = self.span_m[0] - travel[-1] * (flow > 0) * (index != self.ego_lane)
             while (along := along + 6.5 + rng.exponential(gap_m)) < self.span_m[1] + travel[-1] * (flow < 0):
                 own = np.interp(self.times_s - u(0, 1), self.times_s, travel) + travel[0] * np.minimum(self.times_s, 0)
-                change = (
-                    rng.choice([0, 0, 0, 0, 0, -3.3, 3.3])
-                    * (len(self.flow) > 2)
-                    / (1 + np.exp(np.clip((rng.choice(own) - own) / 7, -30, 30)))
-                )
+                aside = rng.choice([0, 0, 0, 0, 0, -3.3, 3.3]) * (len(self.flow) > 2)
+                change = aside / (1 + np.exp(np.clip((rng.choice(own) - own) / 7, -30, 30)))
                 drift = np.arctan2(np.gradient(change), flow * np.gradient(own) + flow * 1e-6)
                 left = lane + rng.normal(0, 0.25) + change
                 self.place(self.vehicle(True), self.path(along + flow * own, left, np.unwrap(drift)), False)
@@ -180,9 +175,8 @@ class _Builder:
             shape, across = self.vehicle(False), slant > 0.3
             pitch = width / slant if across else shape.size_m[0] + 0.3 + rng.exponential(0.8)
             if rng.random() < taken:
-                along, left = start + turn(
-                    np.array([done + pitch / 2, rng.normal(0, 0.3 if across else 0.13)]), course_rad
-                )
+                in_row = np.array([done + pitch / 2, rng.normal(0, 0.3 if across else 0.13)])
+                along, left = start + turn(in_row, course_rad)
                 yaw = course_rad + yaw_rad + rng.normal(0, 0.035) + np.pi * (rng.random() < (0.35 if across else 0.04))
                 if not self.in_crossing(along, 4):
                     self.place(shape, self.path(along, left, yaw))
@@ -229,11 +223,9 @@ class _Builder:
             left = kerb + (u(0.3, 1.0) if rng.random() < 0.6 else u(1.0, pavement + 8))
             self.place(shapes.furniture(rng), self.path(along, side * left, rng.choice([0, 0, np.pi / 2, u(0, 3)])))
         for along in self.stations(16 / self.rare_share):
-            kind, yaw, left = (
-                rng.choice([tax.BICYCLE, tax.MOTORCYCLE]),
-                rng.integers(4) * np.pi / 2,
-                kerb + u(0.8, pavement),
-            )
+            kind = rng.choice([tax.BICYCLE, tax.MOTORCYCLE])
+            yaw = rng.integers(4) * np.pi / 2
+            left = kerb + u(0.8, pavement)
             for k in range(rng.choice([1, 1, 1, 1, 2, 3])):
                 self.place(
                     shapes.cycle(rng, kind, False),
@@ -274,14 +266,12 @@ class _Builder:
             kind = rng.choice(["along", "standing", "across", "wandering"], p=[0.52, 0.24, 0.12, 0.12])
             yaw = rng.integers(2) * np.pi + rng.normal(0, 0.04) + np.pi / 2 * (kind == "across")
             if kind == "across" and self.terrain.crossing_at_m < 1e4:
-                along = self.terrain.crossing_at_m + rng.choice([-1, 1]) * (
-                    self.terrain.crossing_half_width_m + u(0, 3)
-                )
-            yaw, bend = (
-                (u(0, 7), u(-2, 2))
-                if kind == "wandering"
-                else (yaw, rng.choice([0, 0, u(-0.3, 0.3), u(-0.3, 0.3), u(-1.6, 1.6)]))
-            )
+                corner, aside_m = rng.choice([-1, 1]), self.terrain.crossing_half_width_m + u(0, 3)
+                along = self.terrain.crossing_at_m + corner * aside_m
+            if kind == "wandering":
+                yaw, bend = u(0, 7), u(-2, 2)
+            else:
+                bend = rng.choice([0, 0, u(-0.3, 0.3), u(-0.3, 0.3), u(-1.6, 1.6)])
             speed = rng.normal(1.33, 0.22) if rng.random() < 0.96 else u(2, 3.3)
             travel = self.travel(speed, 0.15) * (kind != "standing")
             lead = self.steered(along, side * (kerb_m + u(0.5, pavement_m)), yaw, travel, bend, u(1, 5))

@@ -39,9 +39,8 @@ class World:
         self.solids = np.array([solid for shape in street.shapes for solid in shape.solids])
         self.first_solid = np.cumsum([0] + [len(shape.solids) for shape in street.shapes])
         reach = np.abs(self.solids[:, :3]) + self.solids[:, 3:6]
-        reach[:, 0] += (np.abs(self.solids[:, rc.LEAN]) + 2 * np.abs(self.solids[:, rc.SWING])) * self.solids[
-            :, rc.HALF_Z
-        ]
+        shear = np.abs(self.solids[:, rc.LEAN]) + 2 * np.abs(self.solids[:, rc.SWING])
+        reach[:, 0] += shear * self.solids[:, rc.HALF_Z]
         self.extent_m = np.maximum.reduceat(reach, self.first_solid[:-1])
         self.category = np.array([shape.category for shape in street.shapes])
         self.size_m = np.array([shape.size_m for shape in street.shapes])
@@ -105,9 +104,8 @@ class World:
 
     def picture(self, camera: Camera, world_from_camera: Pose, time_s: float) -> UInt8[ndarray, "height width 3"]:
         v, u = np.mgrid[: camera.height, : camera.width].reshape(2, -1) + 0.5
-        directions = (
-            np.stack([u, v, np.ones_like(u)], 1) @ (world_from_camera[:3, :3] @ np.linalg.inv(camera.intrinsics)).T
-        )
+        to_ray = world_from_camera[:3, :3] @ np.linalg.inv(camera.intrinsics)
+        directions = np.stack([u, v, np.ones_like(u)], 1) @ to_ray.T
         directions /= np.linalg.norm(directions, axis=1, keepdims=True)
         bodies, origin = self.bodies(time_s), world_from_camera[:3, 3].copy()
         solids = self.solids.copy()
@@ -129,7 +127,7 @@ class World:
     def lane_lines(self, from_m: float, until_m: float) -> list[Float[ndarray, "n 2"]]:
         """The middle of the paint that `lane_paint` finds along a stretch of the road."""
         lanes, k, along = self.street.lanes_m, self.terrain.curvature_per_m, np.arange(from_m, until_m, 0.1)
-        half, lines = (lanes[1] - lanes[0]) / 2 if len(lanes) > 1 else 1.7, []
+        half, lines = self.street.half_lane_m, []
         for left in (lanes[0] - half, *(lanes + half)):
             xy = np.stack([(1 / k - left) * np.sin(k * along), 1 / k - (1 / k - left) * np.cos(k * along)], 1)
             painted = np.flatnonzero(self.lane_paint(xy))
@@ -139,13 +137,11 @@ class World:
     def lane_paint(self, place_m: Float[ndarray, "n 3"]) -> ndarray:
         """Which places on the ground are painted: dashes between lanes, and a solid line at each edge."""
         along, left = rc.survey(self.terrain, place_m[:, :2].copy())[:, 3:5].T
-        lanes = self.street.lanes_m
-        half = (lanes[1] - lanes[0]) / 2 if len(lanes) > 1 else 1.7
+        lanes, half = self.street.lanes_m, self.street.half_lane_m
         dashes = (np.abs(left[:, None] - lanes[:-1] - half) < 0.08).any(1) & (along % 9 < 3)
         edges = np.abs(np.abs(left) - lanes[-1] - half) < 0.07
-        return np.asarray(
-            (dashes | edges) & (np.abs(along - self.terrain.crossing_at_m) > self.terrain.crossing_half_width_m)
-        )
+        in_crossing = np.abs(along - self.terrain.crossing_at_m) <= self.terrain.crossing_half_width_m
+        return np.asarray((dashes | edges) & ~in_crossing)
 
     def _paving(self, place_m: Float[ndarray, "n 3"]) -> Float[ndarray, "n 3"]:
         raised = rc.survey(self.terrain, place_m[:, :2].copy())[:, 5:]

@@ -6,6 +6,7 @@ the inverse depth of each patch. Turns are rotation vectors, and small.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -17,6 +18,7 @@ from scipy.spatial.transform import Rotation
 from ..drive import Frame
 from ..geometry import Pose
 from ..table import Table
+from ..threads import in_threads
 from .shots import Shot
 
 # How wrong a log is expected to be, as turns about and shifts along x, y and z.
@@ -27,6 +29,7 @@ _MOUNT_STD = np.array([0.005, 0.005, 0.005, 0.03, 0.03, 0.03])
 _IMAGE_STD_RAD = 0.0004
 _SHARED_ERRORS = 8.0  # sightings are worth this much less than their number: neighbours err alike
 _ROBUST_SCALES = (3.0, 1.5, 0.7, 0.7)
+_SHOTS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -156,8 +159,9 @@ class Adjustment:
         size = 6 * len(self.shots)
         for scale in _ROBUST_SCALES if ties else ():
             matrix, gradient = sparse.csr_array((size, size)), np.zeros(size)
-            for first in range(0, len(ties), 256):
-                parts = [_normal_equations(part, self.poses, scale) for part in ties[first : first + 256]]
+            equations = partial(_normal_equations, poses=self.poses, scale=scale)
+            for first in range(0, len(ties), _SHOTS_AT_ONCE):
+                parts = list(in_threads(equations, ties[first : first + _SHOTS_AT_ONCE]))
                 rows = np.concatenate([np.repeat(at, len(at)) for at, _, _ in parts])
                 columns = np.concatenate([np.tile(at, len(at)) for at, _, _ in parts])
                 values = np.concatenate([block.ravel() for _, block, _ in parts])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ from jaxtyping import Bool, Float, Int
 from numpy import ndarray
 from scipy.spatial import KDTree
 
+from ..geometry import in_any_2d
+from ..kernels import kernel
 from ..table import Table
 from ..taxonomy import TYPICAL_SIZE_M
 from . import patches
@@ -87,15 +90,14 @@ def _spots(shot: Shot, pyramid: Pyramid, epipole: ndarray, floor: Floor, effort:
     level = min(shot.level + effort.coarser, len(pyramid.layout) - 1)
     cell = max(effort.cell_px >> effort.coarser, 4)
     pixels = patches.pick(pyramid.level(level), epipole * [1, 1, 1 << level], cell) * (1 << level)
-    boxes = shot.boxes_px
-    pixels = pixels[~((pixels[:, None] > boxes[:, :2]) & (pixels[:, None] < boxes[:, 2:])).all(2).any(1)]
+    pixels = pixels[~in_any_2d(pixels, shot.boxes_px)]
     picked, outside = np.column_stack([pixels, np.tile([level, np.inf], (len(pixels), 1))]), len(pixels)
     if effort.objects:
         on_objects = np.vstack([np.zeros((0, 4)), *_object_pixels(shot, pyramid, epipole)])
         cells = on_objects[:, :2] // (4 * 2 ** on_objects[:, 2:3]) @ [1, 1 << 16]  # boxes overlap
         picked = np.vstack([picked, on_objects[np.unique(cells, return_index=True)[1]]])
     rays = shot.rays(picked[:, :2])
-    to_pixels = shot.pose[:3, :3] @ np.linalg.inv(shot.intrinsics)[:, :2]
+    to_pixels = shot.pose[:3, :3] @ shot.from_pixels[:, :2]
     down, (least, most) = -rays @ floor.up, floor.drop_m
     level_rays = rays + down[:, None] * floor.up
     reach = np.linalg.norm(level_rays, axis=1) + 1e-6
@@ -125,24 +127,36 @@ def _choose_depths(spots: Spots, peaks: Float[ndarray, "groups n k 3"]) -> Spots
     return spots[(top > _LEAST_CORRELATION - _CHANCE) & (lead > 0.04)]
 
 
-def reproject(seen: Sightings, nearness: Float[ndarray, " n"]) -> tuple[Float[ndarray, "m 2"], Float[ndarray, "m 2"]]:
-    """Each sighting's whitened error, and its change with the inverse depth."""
-    landed = seen.ray + nearness[seen.spot, None] * seen.parallax
-    depth = landed[:, 2:].clip(1e-3)
-    pixel = landed[:, :2] / depth
-    rate = (seen.parallax[:, :2] - pixel * seen.parallax[:, 2:]) / depth
-    return np.einsum("mij,mj->mi", seen.whitening, pixel - seen.pixel), np.einsum("mij,mj->mi", seen.whitening, rate)
+@kernel
+def _misses(
+    spot: ndarray, pixel: ndarray, whitening: ndarray, ray: ndarray, parallax: ndarray, nearness: Float[ndarray, " n"]
+) -> Float[ndarray, "3 m"]:
+    """Of each sighting's whitened error, and its rate with the inverse depth: error^2, error . rate, and rate^2."""
+    result = np.zeros((3, len(spot)))
+    for m in range(len(spot)):
+        near = nearness[spot[m]]
+        depth = max(ray[m, 2] + near * parallax[m, 2], 1e-3)
+        u, v = (ray[m, 0] + near * parallax[m, 0]) / depth, (ray[m, 1] + near * parallax[m, 1]) / depth
+        du, dv = (parallax[m, 0] - u * parallax[m, 2]) / depth, (parallax[m, 1] - v * parallax[m, 2]) / depth
+        for axis in range(2):
+            a, b = whitening[m, axis, 0], whitening[m, axis, 1]
+            error, rate = a * (u - pixel[m, 0]) + b * (v - pixel[m, 1]), a * du + b * dv
+            result[0, m] += error * error
+            result[1, m] += error * rate
+            result[2, m] += rate * rate
+    return result
 
 
 def _triangulate(spots: Spots, seen: Sightings) -> tuple[Spots, Sightings]:
     """The depths, from the sightings that fit them."""
     nearness, count = spots.nearness, len(spots)
+    misses = partial(_misses, seen.spot, seen.pixel, seen.whitening, seen.ray, seen.parallax)
     for scale in (6.0, 3.0, 2.0):
-        error, rate = reproject(seen, nearness)
-        weight = 1 / (1 + (error**2).sum(1) / scale**2) ** 2
-        information = np.bincount(seen.spot, weight * (rate**2).sum(1), count) + 1.0
-        nearness = nearness - np.bincount(seen.spot, weight * (rate * error).sum(1), count) / information
-    seen = seen[(reproject(seen, nearness)[0] ** 2).sum(1) < 3.0**2]
+        squared, pull, firmness = misses(nearness)
+        weight = 1 / (1 + squared / scale**2) ** 2
+        information = np.bincount(seen.spot, weight * firmness, count) + 1.0
+        nearness = nearness - np.bincount(seen.spot, weight * pull, count) / information
+    seen = seen[misses(nearness)[0] < 3.0**2]
     support = np.bincount(seen.spot, seen.correlation - _CHANCE, count)
     views = 1 + np.bincount(seen.spot, minlength=count)
     return replace(spots, nearness=nearness, nearness_std=information**-0.5, support=support, views=views), seen
@@ -167,16 +181,19 @@ class Matcher:
             if other.pose[:3, 2] @ axis > -0.4 and np.linalg.norm(other.pose[:3, 3] - place) > _LEAST_BASELINE_M
         ]
 
-    def _sight(self, spots: Spots, other: Shot) -> Sightings:
-        own, theirs, warp, epipole = self._pair(other)
-        found = patches.align(own, theirs, warp, epipole, spots.patch, spots.nearness)
-        rows = np.flatnonzero(found[:, 0] > _LEAST_CORRELATION)
-        found, floor = found[rows], (self.effort.pose_px * (1 << other.level)) ** 2
+    def _sight(self, spots: Spots, others: Sequence[Shot]) -> Sightings:
+        found, warps = np.empty((len(others), len(spots), 6)), np.empty((len(others), 3, 4))
+        for index, other in enumerate(others):
+            own, theirs, warps[index], epipole = self._pair(other)
+            found[index] = patches.align(own, theirs, warps[index], epipole, spots.patch, spots.nearness)
+        which, rows = np.nonzero(found[..., 0] > _LEAST_CORRELATION)
+        shot, level = np.array([(other.index, other.level) for other in others], int).reshape(-1, 2)[which].T
+        found, warp, floor = found[which, rows], warps[which], (self.effort.pose_px * (1 << level)) ** 2
         xx, xy, yy = found[:, 3] + floor, found[:, 4], found[:, 5] + floor
         rest = (yy - xy**2 / xx) ** -0.5
         whitening = np.stack([xx**-0.5, 0 * xx, -xy / xx * rest, rest], 1).reshape(-1, 2, 2)
-        ray, parallax = spots.patch[rows, :2] @ warp[:, :2].T + warp[:, 2], np.tile(warp[:, 3], (len(rows), 1))
-        return Sightings(rows, np.full(len(rows), other.index), found[:, 0], found[:, 1:3], whitening, ray, parallax)
+        ray = warp[..., 0] * spots.patch[rows, :1] + warp[..., 1] * spots.patch[rows, 1:2] + warp[..., 2]
+        return Sightings(rows.copy(), shot, found[:, 0], found[:, 1:3].copy(), whitening, ray, warp[..., 3].copy())
 
     def match(
         self, near: Sequence[Sequence[Shot]], far: Sequence[Shot], floor: Floor
@@ -195,29 +212,34 @@ class Matcher:
             for other in group:
                 # What is nearer than the baseline is long looks too different from its other end, but for the ground.
                 bounds, baseline_m = spots.bounds.copy(), np.linalg.norm((other.pose - self.shot.pose)[:3, 3])
-                bounds[~spots.flat, 1] = bounds[~spots.flat, 1].clip(max=0.8 / baseline_m)
+                np.minimum(bounds[:, 1], 0.8 / baseline_m, out=bounds[:, 1], where=~spots.flat)
                 patches.search(*self._pair(other), searched, bounds, best)
         spots = _choose_depths(spots, peaks)
-        seen = Sightings.concatenate([self._sight(spots, other) for group in groups for other in group])
-        spots, seen = _triangulate(spots, seen)
-        spots, seen = keep(spots, seen, spots.views > 1)
-        spots, seen = _triangulate(
-            spots, Sightings.concatenate([seen, *(self._sight(spots, other) for other in self._useful(far))])
-        )
+        spots, seen = _triangulate(spots, self._sight(spots, [other for group in groups for other in group]))
+        spots, seen = _keep(spots, seen, spots.views > 1)
+        spots, seen = _triangulate(spots, Sightings.concatenate([seen, self._sight(spots, self._useful(far))]))
         # Of two readings of a pixel, the better stays.
         order = np.argsort(-spots.support - 0.02 * spots.flat, kind="stable")
         better = np.zeros(len(spots), bool)
         better[order[np.unique(spots.pixel[order], return_index=True)[1]]] = True
-        spots, seen = keep(spots, seen, better & (spots.views > 1))
+        spots, seen = _keep(spots, seen, better & (spots.views > 1))
         # The fewer images agree on a spot, the more of its neighbours must.
         (standing, lying), views = _company(self.shot, spots, floor.up), spots.views.clip(max=5)
         flat = ~spots.boxed & (lying + spots.flat + (views > 2) >= 5)
-        return keep(replace(spots, flat=flat), seen, flat | (standing + views - spots.boxed >= self.effort.backing))
+        return _keep(replace(spots, flat=flat), seen, flat | (standing + views - spots.boxed >= self.effort.backing))
 
 
-def keep(spots: Spots, seen: Sightings, chosen: Bool[ndarray, " n"]) -> tuple[Spots, Sightings]:
+def _keep(spots: Spots, seen: Sightings, chosen: Bool[ndarray, " n"]) -> tuple[Spots, Sightings]:
     seen = seen[chosen[seen.spot]]
     return spots[chosen], replace(seen, spot=(np.cumsum(chosen) - 1)[seen.spot])
+
+
+def _to_neighbours(values: Float[ndarray, "n *d"], others: Int[ndarray, "n k"]) -> Float[ndarray, "n k *d"]:
+    return np.asarray(values.take(others, 0) - values[:, None])
+
+
+def _length(vectors: Float[ndarray, "n k 3"]) -> Float[ndarray, "n k"]:
+    return np.asarray(np.sqrt(np.einsum("nki,nki->nk", vectors, vectors)))
 
 
 def _company(shot: Shot, spots: Spots, up: Float[ndarray, " 3"]) -> tuple[Int[ndarray, " n"], Int[ndarray, " n"]]:
@@ -228,12 +250,11 @@ def _company(shot: Shot, spots: Spots, up: Float[ndarray, " 3"]) -> tuple[Int[nd
     rays = shot.rays(spots.patch[:, :2])
     rise, length = rays @ up, np.linalg.norm(rays, axis=1)
     nearness, std = spots.nearness / length, spots.nearness_std / length
-    angle = np.linalg.norm((rays / length[:, None])[others] - (rays / length[:, None])[:, None], axis=2)
+    angle = _length(_to_neighbours(rays / length[:, None], others))
     slack = 2 * np.hypot(std[others], std[:, None]).clip(max=0.05 * nearness[:, None])
-    standing = np.abs(nearness[others] - nearness[:, None]) < slack + (0.03 + 1.5 * angle) * nearness[:, None]
-    offsets = rays / spots.nearness.clip(1e-3)[:, None]
-    apart = offsets[others] - offsets[:, None]
-    lying = np.abs(apart @ up) < 0.03 + 0.08 * np.linalg.norm(apart, axis=2).clip(max=2)
+    standing = np.abs(_to_neighbours(nearness, others)) < slack + (0.03 + 1.5 * angle) * nearness[:, None]
+    apart = _to_neighbours(rays / spots.nearness.clip(1e-3)[:, None], others)
+    lying = np.abs(apart @ up) < 0.03 + 0.08 * _length(apart).clip(max=2)
     # A row of patches along a wall is at one height too: only those above or below the spot in the image tell.
-    lying &= np.abs((rise / length)[others] - (rise / length)[:, None]) > 0.25 * angle
+    lying &= np.abs(_to_neighbours(rise / length, others)) > 0.25 * angle
     return standing.sum(1), (lying & (rise < 0)[:, None] & ~spots.boxed[others]).sum(1)

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 from jaxtyping import Float, Int, UInt8
-from numba import njit
 from numpy import ndarray
+
+from ..kernels import kernel, subroutine
 
 LEVELS = 5
 _SEARCHED, _ALIGNED = 8, 10  # the sides of the patches
@@ -37,7 +38,7 @@ class Pyramid(NamedTuple):
         return self.grey[start : start + width * height].reshape(height, width)
 
 
-@njit(cache=True, fastmath=True, inline="always")
+@kernel(fastmath=True, inline="always")
 def _sample(pyramid: Pyramid, level: int, x: float, y: float, axes: tuple, out: ndarray, first: int, rows: int) -> None:
     """Fill rows of `out` with the picture around a pixel. `axes` are the steps to the next column and the next row."""
     start, width, height = pyramid.layout[level, 0], pyramid.layout[level, 1], pyramid.layout[level, 2]
@@ -59,7 +60,7 @@ def _sample(pyramid: Pyramid, level: int, x: float, y: float, axes: tuple, out: 
             u, v = u + ax, v + ay
 
 
-@njit(cache=True, fastmath=True)
+@kernel(fastmath=True)  # not inlined: its loops have no fixed length, so its copies are compiled alike
 def _normalise(patch: ndarray) -> float:
     """To zero mean and unit length; gives the factor."""
     flat, total, square = patch.reshape(-1), np.float32(0), np.float32(0)
@@ -74,7 +75,7 @@ def _normalise(patch: ndarray) -> float:
     return float(factor)
 
 
-@njit(cache=True, fastmath=True)
+@subroutine
 def _land(warp: ndarray, u: float, v: float, nearness: float) -> tuple[float, float, float]:
     return (
         warp[0, 0] * u + warp[0, 1] * v + warp[0, 2] + warp[0, 3] * nearness,
@@ -83,7 +84,7 @@ def _land(warp: ndarray, u: float, v: float, nearness: float) -> tuple[float, fl
     )
 
 
-@njit(cache=True, fastmath=True)
+@subroutine
 def _carry(warp: ndarray, patch: tuple, nearness: float, du: float, dv: float) -> tuple[float, float]:
     """What becomes of a small step within a patch, which is its centre and its slope."""
     x, y, z = _land(warp, patch[0], patch[1], nearness)
@@ -95,7 +96,7 @@ def _carry(warp: ndarray, patch: tuple, nearness: float, du: float, dv: float) -
     )
 
 
-@njit(cache=True, fastmath=True)
+@subroutine
 def _level_for(pyramid: Pyramid, area: float) -> int:
     """The level whose pixels best suit samples that each stand for an area."""
     level = 0
@@ -104,14 +105,14 @@ def _level_for(pyramid: Pyramid, area: float) -> int:
     return level
 
 
-@njit(cache=True, fastmath=True)
+@subroutine
 def _epipolar(epipole: ndarray, u: float, v: float) -> tuple[float, float]:
     du, dv = epipole[0] - u * epipole[2], epipole[1] - v * epipole[2]
     length = np.sqrt(du * du + dv * dv) + 1e-12
     return du / length, dv / length
 
 
-@njit(cache=True, fastmath=True)
+@subroutine
 def _visible(other: Pyramid, warp: ndarray, u: float, v: float, low: float, high: float) -> tuple[float, float]:
     """The part of a range of inverse depths at which a pixel lands inside the other picture."""
     x, y, z = _land(warp, u, v, 0.0)
@@ -132,7 +133,7 @@ def _visible(other: Pyramid, warp: ndarray, u: float, v: float, low: float, high
     return low, high
 
 
-@njit(cache=True, fastmath=True)
+@subroutine
 def _correlate(template: ndarray, strip: ndarray, count: int, work: ndarray) -> ndarray:
     """The normalised correlation of a normalised template with each run of a strip's rows."""
     flat, columns, size = template.reshape(-1), strip.reshape(-1), _SEARCHED * _SEARCHED
@@ -145,7 +146,7 @@ def _correlate(template: ndarray, strip: ndarray, count: int, work: ndarray) -> 
     return work
 
 
-@njit(cache=True, fastmath=True)
+@kernel(fastmath=True)
 def search(
     own: Pyramid,
     other: Pyramid,
@@ -212,7 +213,7 @@ def search(
                 peaks[p, k, 2] = (high - low) * z0 * z1 / depth**2 * step / length
 
 
-@njit(cache=True, fastmath=True)
+@subroutine
 def _invert(matrix: ndarray) -> None:
     """In place, for a small positive definite matrix."""
     for k in range(len(matrix)):
@@ -226,7 +227,7 @@ def _invert(matrix: ndarray) -> None:
                     matrix[i, j] -= factor * matrix[k, j]
 
 
-@njit(cache=True, fastmath=True)
+@kernel(fastmath=True)  # as _normalise
 def _dot(a: ndarray, b: ndarray) -> float:
     total = np.float32(0)
     for i in range(len(a)):
@@ -234,7 +235,7 @@ def _dot(a: ndarray, b: ndarray) -> float:
     return float(total)
 
 
-@njit(cache=True, fastmath=True)
+@kernel(fastmath=True)
 def align(
     own: Pyramid,
     other: Pyramid,
@@ -313,22 +314,20 @@ def align(
     return found
 
 
-@njit(cache=True, fastmath=True)
+@kernel(fastmath=True)
 def _best_of_cells(xx: ndarray, xy: ndarray, yy: ndarray, epipole: ndarray, cell: int) -> Float[ndarray, "n 3"]:
     height, width = xx.shape
     best, margin = np.zeros((height // cell + 1, width // cell + 1, 3)), _ALIGNED // 2
     for v in range(margin, height - margin):
+        row = best[v // cell]
         for u in range(margin + v % 2, width - margin, 2):
             a, b = _epipolar(epipole, u, v)
             along = xx[v, u] * a * a + 2 * xy[v, u] * a * b + yy[v, u] * b * b
             mixed = (yy[v, u] - xx[v, u]) * a * b + xy[v, u] * (a * a - b * b)
             worth = along - mixed * mixed / (1.1 * (xx[v, u] + yy[v, u] - along) + 0.1 * along + 1e-6)
-            if worth > best[v // cell, u // cell, 2]:
-                best[v // cell, u // cell, 0], best[v // cell, u // cell, 1], best[v // cell, u // cell, 2] = (
-                    u,
-                    v,
-                    worth,
-                )
+            at = np.uint32(u) // np.uint32(cell)
+            if worth > row[at, 2]:
+                row[at, 0], row[at, 1], row[at, 2] = u, v, worth
     return best.reshape(-1, 3)
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from threading import Lock
 
 import cv2
 import numpy as np
@@ -37,23 +38,26 @@ class Shot:
         excess = max(image.intrinsics[0, 0] / _WORKING_FOCAL_PX, image.width / _WORKING_WIDTH_PX, 1)
         halvings = int(np.ceil(np.log2(excess)))
         skipped = max(halvings - 1, 0)
-        return cls(
-            image, index, image.world_from_sensor, found[found.score > _OBJECT_SCORE], skipped, halvings - skipped
-        )
+        objects = found[found.score > _OBJECT_SCORE]
+        return cls(image, index, image.world_from_sensor, objects, skipped, halvings - skipped)
 
-    @property
+    @cached_property
     def intrinsics(self) -> Float[ndarray, "3 3"]:
         """To indices of the pyramid's first level."""
         scale = 0.5**self.skipped
         return np.asarray([[scale, 0, -scale / 2], [0, scale, -scale / 2], [0, 0, 1]] @ self.image.intrinsics)
 
-    @property
+    @cached_property
+    def from_pixels(self) -> Float[ndarray, "3 3"]:
+        return np.linalg.inv(self.intrinsics)
+
+    @cached_property
     def boxes_px(self) -> Float[ndarray, "n 4"]:
         return np.asarray((self.objects.xyxy_px - 0.5) * 0.5**self.skipped)
 
     def rays(self, pixels: Float[ndarray, "n 2"]) -> Float[ndarray, "n 3"]:
         """In the surveyed frame's axes, as long as one metre of depth."""
-        to_ray = self.pose[:3, :3] @ np.linalg.inv(self.intrinsics)
+        to_ray = self.pose[:3, :3] @ self.from_pixels
         return np.asarray(pixels @ to_ray[:, :2].T + to_ray[:, 2])
 
     def pixel_of(self, place_m: Float[ndarray, " 3"]) -> Float[ndarray, " 3"]:
@@ -62,7 +66,7 @@ class Shot:
 
     def warp_to(self, other: "Shot") -> Float[ndarray, "3 4"]:
         """From a pixel, one and an inverse depth, to the other's homogeneous pixel."""
-        turn = other.intrinsics @ other.pose[:3, :3].T @ self.pose[:3, :3] @ np.linalg.inv(self.intrinsics)
+        turn = other.intrinsics @ other.pose[:3, :3].T @ self.pose[:3, :3] @ self.from_pixels
         return np.column_stack([turn, other.pixel_of(self.pose[:3, 3])])
 
 
@@ -77,7 +81,13 @@ def pyramids_of(log: DriveLog, shots: Sequence[Shot]) -> Callable[[Shot], Pyrami
             grey = cv2.pyrDown(grey)
         return Pyramid.of(grey)
 
-    return pyramid
+    turns = {shot: Lock() for shot in shots}
+
+    def once(shot: Shot) -> Pyramid:
+        with turns[shot]:  # the threads of one station all ask for the same images
+            return pyramid(shot)
+
+    return once
 
 
 def choose_stations(frames: Sequence[Frame]) -> list[int]:

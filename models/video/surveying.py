@@ -11,6 +11,7 @@ from scipy.spatial import KDTree
 from ..drive import DriveLog
 from ..geometry import transform
 from ..scene import Detections
+from ..threads import in_threads
 from .adjustment import Adjustment, Ties
 from .footing import ego_height_by_objects, ground_under_objects
 from .matching import Effort, Floor, Matcher, Sightings, Spots
@@ -51,7 +52,7 @@ def _stretches(log: DriveLog) -> list[range]:
 
 def _ties(shot: Shot, spots: Spots, seen: Sightings, intrinsics: Float[ndarray, "shots 3 3"]) -> Ties:
     seen = seen[np.argsort(seen.spot, kind="stable")]
-    own = np.column_stack([spots.patch[:, :2], np.ones(len(spots))]) @ np.linalg.inv(shot.intrinsics).T
+    own = np.column_stack([spots.patch[:, :2], np.ones(len(spots))]) @ shot.from_pixels.T
     theirs = intrinsics[seen.shot]
     other = np.linalg.solve(theirs[:, :2, :2], (seen.pixel - theirs[:, :2, 2])[..., None])[..., 0]
     arrays = own[seen.spot], other, seen.whitening @ theirs[:, :2, :2], spots.nearness[seen.spot]
@@ -70,6 +71,14 @@ def _measure(shot: Shot, spots: Spots, image: int) -> tuple[Landmarks, Float[nda
     return landmarks, np.vstack([np.column_stack([places, height_std])[spots.flat], feet])
 
 
+def _camera_heights_m(shot: Shot, ego_height: tuple[float, float] | None) -> tuple[float, float]:
+    """The least and the most over the ground, given the ego frame's height and its deviation."""
+    if not ego_height:
+        return _CAMERA_HEIGHTS_M
+    middle, slack = shot.image.ego_from_sensor[2, 3] + ego_height[0], _KERB_M + 2 * ego_height[1]
+    return max(middle - slack, 0.2), max(middle + slack, 0.4)
+
+
 class _Stretch:
     """Consecutive frames under survey."""
 
@@ -85,17 +94,19 @@ class _Stretch:
         self, effort: Effort, ego_height: tuple[float, float] | None
     ) -> Iterator[tuple[int, int, Spots, Sightings]]:
         """For each image of each station: the frame, the image's place in it, and what was found."""
-        for index, (near, far) in zip(self.stations, self.partners, strict=True):
+
+        def match(station_and_image: tuple[int, int]) -> tuple[int, int, Spots, Sightings] | None:
+            station, image = station_and_image
+            index, (near, far) = self.stations[station], self.partners[station]
             groups = [self.shots[self.stations[other]] for other in near] + [self.shots[index]]
             farther = [shot for other in far for shot in self.shots[self.stations[other]]]
-            for image, shot in enumerate(self.shots[index]):
-                drop_m = _CAMERA_HEIGHTS_M
-                if ego_height:
-                    middle, slack = shot.image.ego_from_sensor[2, 3] + ego_height[0], _KERB_M + 2 * ego_height[1]
-                    drop_m = max(middle - slack, 0.2), max(middle + slack, 0.4)
-                floor = Floor(self.adjustment.egos[index][:3, 2], drop_m)
-                if found := Matcher(shot, self.pyramid_of, effort).match(groups, farther, floor):
-                    yield index, image, *found
+            shot = self.shots[index][image]
+            floor = Floor(self.adjustment.egos[index][:3, 2], _camera_heights_m(shot, ego_height))
+            found = Matcher(shot, self.pyramid_of, effort).match(groups, farther, floor)
+            return (index, image, *found) if found else None
+
+        images = [(at, image) for at, index in enumerate(self.stations) for image in range(len(self.shots[index]))]
+        return filter(None, in_threads(match, images))
 
     def _under_ego(self, ground_m: Float[ndarray, "n 4"]) -> Float[ndarray, " m"]:
         """How far the samples on the driven path lie under the ego frame's origin."""

@@ -12,8 +12,9 @@ from ...models import taxonomy as tax
 from ...models.geometry import box_corners, overlaps_2d, project, transform, turn
 from ...models.propose.frustums import candidates
 from ...models.propose.lifter import Lifter, Lifters
-from ...models.propose.scans import Scan, View
+from ...models.propose.scans import Scan
 from ...models.propose.slots import Slots
+from ...models.propose.views import View
 from ...models.sim.teaching import Lesson, lesson
 from .cores import on_all_cores
 

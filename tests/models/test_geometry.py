@@ -7,7 +7,7 @@ from scipy.spatial.transform import Rotation
 from splatlabel.models import geometry
 from splatlabel.models.points import containment
 from splatlabel.models.propose.scans import thin
-from splatlabel.models.propose.smoothing import blur, resting_place, smooth_path
+from splatlabel.models.propose.smoothing import blur, invert, oriented, resting_place, smooth_path, squared_distance
 
 seeds = pytest.mark.parametrize("seed", range(5))
 
@@ -66,6 +66,8 @@ def test_overlaps_count_pixels():
     iou, covered = geometry.overlaps_2d(boxes.astype(float), boxes.astype(float))
     np.testing.assert_allclose(iou, shared / (masks[:, None] | masks).sum((2, 3)), atol=1e-5)
     np.testing.assert_allclose(covered, shared / masks.sum((1, 2))[:, None], atol=1e-5)
+    middles = np.argwhere(np.ones((40, 40)))[:, ::-1] + 0.5
+    assert geometry.in_any_2d(middles, boxes).tolist() == masks.any(0).ravel().tolist()
 
 
 @seeds
@@ -85,6 +87,13 @@ def test_a_path_is_recovered_through_gaps_and_wild_positions(seed):
     path, velocity = smooth_path(times, seen, information, 0.02)
     assert np.abs(path - true).max() < 0.3
     assert np.abs(velocity - [7, -2]).max() < 0.3
+
+
+def test_distances_count_the_deviations_along_and_across_a_heading():
+    yaw = np.linspace(-4, 4, 9)
+    information = invert(oriented(np.full(9, 3.0**2), np.full(9, 0.5**2), yaw))
+    offsets = geometry.turn(np.tile([6.0, -0.5], (9, 1)), yaw)
+    np.testing.assert_allclose(squared_distance(offsets, information), 2**2 + 1**2)
 
 
 def test_two_bearings_meet_where_the_object_rests():

@@ -6,7 +6,7 @@ from splatlabel.models import taxonomy
 from splatlabel.models.geometry import transform
 from splatlabel.models.propose.association import associate
 from splatlabel.models.propose.observations import LIFTED, Observations
-from splatlabel.models.propose.scans import scan_log
+from splatlabel.models.propose.scanning import scan_log
 from splatlabel.models.sim import raycast, simulate
 
 

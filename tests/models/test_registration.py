@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import numpy as np
 from splatlabel.models import taxonomy as tax
-from splatlabel.models.denoiser.registration import register
+from splatlabel.models.denoiser.registration import _CELL_M, _HEADINGS, _totals, register
 from splatlabel.models.geometry import turn, wrap
-from splatlabel.models.propose.scans import scan_log
+from splatlabel.models.propose.scanning import scan_log
 from splatlabel.models.propose.slots import Slots
 
 
@@ -28,3 +28,12 @@ def test_parked_cars_that_lie_across_their_places_are_turned_back(drives):
             errors.append([np.linalg.norm(placed[index].centre_m[0] - true.centre_m[0]), turned])
     assert len(errors) >= 5
     assert (np.array(errors) < [0.7, 0.3]).all(1).mean() > 0.7
+
+
+def test_the_search_sums_the_worth_of_the_points_at_each_heading_and_shift():
+    rng = np.random.default_rng(0)
+    points, worth, reach = rng.uniform([-3, -3, 0], [3, 3, 0.59], (200, 3)), rng.normal(size=(13, 6, 4)), 7
+    for (heading, ahead, aside), total in np.ndenumerate(_totals(points, worth, reach)):
+        cells = turn(points, -2 * np.pi * heading / _HEADINGS) / _CELL_M - [ahead - reach, aside - reach, 0]
+        cells = np.floor(cells + np.multiply(worth.shape, [0.5, 0.5, 0])).astype(int)
+        assert abs(total - worth[*cells[((cells >= 0) & (cells < worth.shape)).all(1)].T].sum()) < 1e-4

@@ -10,7 +10,8 @@ import pytest
 from splatlabel.models import video
 from splatlabel.models.geometry import project, transform
 from splatlabel.models.propose.ground import Ground
-from splatlabel.models.propose.scans import HEIGHT, scan_log
+from splatlabel.models.propose.scanning import scan_log
+from splatlabel.models.propose.scans import HEIGHT
 from splatlabel.models.sim import raycast, simulate
 from splatlabel.models.video.shots import choose_stations
 

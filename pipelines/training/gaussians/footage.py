@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 from ....models.drive import DriveLog
 from ....models.feedforward.network import Picture
 from ....models.feedforward.objective import Lesson
-from ....models.propose.scans import frame_points, scan_log
+from ....models.propose.scanning import scan_log
+from ....models.propose.scans import frame_points
 from ....models.reconstruct.assets import View
 from ....models.reconstruct.photos import Depths, depths_in, reduced_pixels
 from ....models.saving import replacing
