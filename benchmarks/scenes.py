@@ -63,7 +63,7 @@ def without_keyframes(source: Path, to: Path) -> None:
 def compression(renderer: Renderer, source: Path) -> None:
     """The SPZ files as gsply reads them, against the PLYs."""
     painter = renderer.painter(renderer.scene.from_ns)
-    piece, folder = painter.piece, Path(renderer.scene.store.url(renderer.scene.folder)) / "fitted/000"
+    piece, folder = painter.piece, Path(renderer.scene.output.store.url(renderer.scene.folder)) / "fitted/000"
 
     def read(name: str) -> Gaussians:
         data = gsply.read_spz(folder / f"{name}.spz")

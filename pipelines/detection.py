@@ -20,7 +20,7 @@ from ..storage.sources import Pending
 from ..storage.sources.nuscenes_boxes import rows_from_boxes, submission_meta
 from ..storage.store import split_address
 from .scratch import scratch_folder
-from .stages.ingest import check_captures, check_geometry, spool_for, take_inventory, without_lost
+from .stages.ingest import check_geometry, readable
 
 Rows = list[dict[str, Any]]
 
@@ -54,8 +54,7 @@ def detect_log(network: Network, pending: Pending, max_lost_share: float, floor:
         log = LabelledLog.of(whole).log.only(lambda capture: isinstance(capture, Image))
         if not any(frame.images for frame in log.frames):
             raise BadInput("it has no images")
-        spool = spool_for(log, scratch)
-        log = without_lost(log, take_inventory(list(check_captures(log, spool))), max_lost_share, spool)
+        log = readable(log, scratch, max_lost_share)
         frames = DriveDataset([LabelledLog.of(log)], image_size=size, classes=classes, points=False, future_s=MOMENTS_S)
         for index, (_, found) in enumerate(detect_frames(network, frames, range(len(frames)))):
             kept = (found.score >= floor) & (found.score > 0)

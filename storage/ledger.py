@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from .digest import digest
 from .errors import BadInput
 from .output import TABLES, Output, file_name, manifest_key, mirror_keys
-from .records import Counts, Document, Making, Manifest, Part, Summary
+from .records import Counts, Document, Making, Manifest, Part, Summary, Version
 from .store import Stamp
 
 INDEX = "index.json"
@@ -91,11 +91,19 @@ def seal_of(log_id: str, stamp: Callable[[str], Stamp | None]) -> str:
 
 
 def standing_of(output: Output, manifest: Manifest) -> Standing:
+    return _standing(manifest, _current(output, manifest))
+
+
+def _current(output: Output, manifest: Manifest) -> Version | None:
+    return output.version(manifest.log_id, manifest.current) if manifest.current else None
+
+
+def _standing(manifest: Manifest, current: Version | None) -> Standing:
     copied = {
         name: getattr(manifest, name) for name in ("stamp_key", "supplied_key", "making", "current", "rolled_back")
     }
     return Standing(
-        counts=output.version(manifest.log_id, manifest.current).counts if manifest.current else None,
+        counts=current.counts if current else None,
         held=manifest.held.cause if manifest.held else "",
         retracted=manifest.latest in manifest.retracted,
         **copied,
@@ -142,9 +150,10 @@ class Ledger:
         old, seal = self.stored(log_id), seal_of(log_id, self.store.stamp)
         if seal == old.standing.seal and not changes:
             return old
-        manifest = self.output.mirror(log_id)
-        while seal != (seal := seal_of(log_id, self.store.stamp)):
-            manifest = self.output.mirror(log_id)
+        while True:  # until nothing has changed between the stamps before the copy and those after it
+            manifest, before = self.output.mirror(log_id), seal
+            if (seal := seal_of(log_id, self.store.stamp)) == before:
+                break
         changed = old.model_copy(update={"run": run or old.run, "standing": old.standing.model_copy(update=changes)})
         report = self._rebuilt(changed, manifest, seal)
         is_empty = not manifest and not report.standing.setback and not old.standing.seal
@@ -153,10 +162,13 @@ class Ledger:
         return report
 
     def _rebuilt(self, report: Report, manifest: Manifest | None, seal: str) -> Report:
-        standing, summary = standing_of(self.output, manifest) if manifest else Standing(), None
-        if manifest and (shown := manifest.held.version_id if manifest.held else manifest.current):
-            fields = self.output.version(report.log_id, shown).model_dump(include=set(Summary.model_fields))
-            summary = Summary.model_validate(fields | {"origin": manifest.origin})
+        standing, summary = Standing(), None
+        if manifest:
+            current = _current(self.output, manifest)
+            standing = _standing(manifest, current)
+            if shown := self.output.version(report.log_id, manifest.held.version_id) if manifest.held else current:
+                fields = shown.model_dump(include=set(Summary.model_fields))
+                summary = Summary.model_validate(fields | {"origin": manifest.origin})
         standing = standing.model_copy(update={"seal": seal, "setback": report.standing.setback})
         run = report.run
         if manifest and manifest.history and not run:

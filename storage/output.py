@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 TABLES = ("labels", "review", "frames")
 MAX_NAME_LENGTH = 200  # file systems take 255 bytes
 COMMIT_ATTEMPTS = 20
-READERS = 16
+REQUESTS_AT_ONCE = 16
 MARK = "splatlabel.json"
 PIN = "pin.json"
 PREVIEW = "preview.jpg"
@@ -68,7 +68,7 @@ class Output:
         """Side by side in S3, where the time goes into waiting."""
         if isinstance(self.store, FolderStore):
             return list(map(function, items))
-        with ThreadPoolExecutor(READERS) as pool:
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
             return list(pool.map(function, items))
 
     def prepare(self) -> None:
@@ -157,9 +157,9 @@ class Output:
             [(f"{folder}/{PREVIEW}", preview)] if preview else [],
         )
         size = 0
-        for key, data in files:
-            self.store.write(key, data)
-            size += len(data)
+        while batch := list(islice(files, REQUESTS_AT_ONCE)):  # a long log's splats are never all in memory
+            self.each(lambda file: self.store.write(*file), batch)
+            size += sum(len(data) for _, data in batch)
         with suppress(Conflict):
             self.store.swap(f"{folder}/version.json", version.encode(), None)
         return size
@@ -216,6 +216,19 @@ class Output:
 
         return change
 
+    def _set(self, key: str, data: bytes | None) -> None:
+        """Make the key hold this, or nothing. Where it does already, its stamp is kept."""
+        try:
+            present = self.store.read(key)
+        except FileNotFoundError:
+            present = None
+        if data == present:
+            return
+        if data:
+            self.store.write(key, data)
+        else:
+            self.store.delete([key])
+
     def mirror(self, log_id: str) -> Manifest | None:
         """Copy the current version's tables where they differ, and return the manifest that they then agree with.
 
@@ -225,12 +238,7 @@ class Output:
         while manifest:
             mirrored = manifest.current
             for name, key in zip(TABLES, mirror_keys(log_id), strict=True):
-                data = self._read(log_id, mirrored, f"{name}.parquet")[1] if mirrored else None
-                if data != (self.store.read(key) if self.store.stamp(key) else None):
-                    if data:
-                        self.store.write(key, data)
-                    else:
-                        self.store.delete([key])
+                self._set(key, self._read(log_id, mirrored, f"{name}.parquet")[1] if mirrored else None)
             if (manifest := self.manifest(log_id)) and manifest.current == mirrored:
                 break
         return manifest

@@ -3,7 +3,6 @@
 import io
 import posixpath
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
@@ -25,7 +24,6 @@ from .spz import encode_spz
 
 FITTED = "fitted"
 SLACK_NS = 100_000_000  # a view may lie this far outside the captures' times
-_READERS = 16
 _NOTHING = Gaussians(*(np.zeros((0, *shape), np.float32) for shape in ((3,), (3,), (4,), (), (3,))))
 
 
@@ -67,7 +65,7 @@ class StoredScene:
     """Whatever is wrong with a file raises BadInput with its address."""
 
     def __init__(self, output: Output, version: Version) -> None:
-        self.store, self.version = output.store, version
+        self.output, self.version = output, version
         self.folder = version_folder(version.log_id, version.uncorrected, "splats")
         self.document = self._document(SCENE)
         frames = output.table(version, "frames")
@@ -78,11 +76,11 @@ class StoredScene:
         self.from_ns, self.until_ns = min(times_ns) - SLACK_NS, max(times_ns) + SLACK_NS
 
     def _address(self, name: str) -> str:
-        return self.store.url(f"{self.folder}/{name}")
+        return self.output.store.url(f"{self.folder}/{name}")
 
     def _decoded(self, name: str, decode: Callable[[bytes], Content]) -> Content:
         with reading(self._address(name)):
-            return decode(self.store.read(f"{self.folder}/{name}"))
+            return decode(self.output.store.read(f"{self.folder}/{name}"))
 
     def _document(self, name: str) -> SceneFile:
         return self._decoded(name, partial(SceneFile.decode, self._address(name)))
@@ -117,8 +115,7 @@ class StoredScene:
         if document.deformation:
             weights = self._decoded(posixpath.join(folder, document.deformation), _decode_weights)
         files = {each.track_uuid: each.file for each in document.objects if each.file}
-        with ThreadPoolExecutor(_READERS) as pool:
-            objects = dict(zip(files, pool.map(partial(self._gaussians, folder), files.values()), strict=True))
+        objects = dict(zip(files, self.output.each(partial(self._gaussians, folder), files.values()), strict=True))
         with reading(self._address(name)):
             return Piece(
                 self._route(document),

@@ -6,11 +6,10 @@ from splatlabel.pipelines.cli import main
 
 
 @pytest.fixture
-def call(own_archive, tmp_path, capsys):
+def call(own_archive, tmp_path, cli):
     def call(*args, source=own_archive):
         options = ["--out", tmp_path / "out", "--detections", own_archive.detections, "--denoiser", "off"]
-        status = main([str(arg) for arg in ("label", source, *options, "--runner", "inline", *args)])
-        return status, "".join(capsys.readouterr())
+        return cli("label", source, *options, "--runner", "inline", *args)
 
     return call
 

@@ -1,8 +1,9 @@
 import json
+import threading
 
 import pytest
 from splatlabel.storage.errors import BadInput
-from splatlabel.storage.output import Output, file_name
+from splatlabel.storage.output import REQUESTS_AT_ONCE, TABLES, Output, file_name
 from splatlabel.storage.store import FolderStore
 
 KEYS = {"stamp_key": "", "content_key": ""}
@@ -45,3 +46,22 @@ def test_fields_of_a_later_release_survive_and_a_later_format_is_refused(own_out
     path.write_text(json.dumps({"format_version": 2}))
     with pytest.raises(BadInput, match=r"sim-1\.json: format version 2 needs a newer splatlabel"):
         output.manifest("sim-1")
+
+
+def test_a_versions_files_go_to_s3_side_by_side_but_not_all_at_once(labelled, bucket, monkeypatch):
+    (version,), output, written = Output(labelled).current(["sim-1"]), Output(bucket), []
+    tables, both = {name: Output(labelled).table(version, name) for name in TABLES}, threading.Barrier(2)
+
+    def write(key, data, **condition):
+        if key.endswith(("/0.ply", "/1.ply")):
+            both.wait(120)
+        written.append(key)
+
+    def splats():
+        for number in range(50):
+            assert number - len(written) < REQUESTS_AT_ONCE
+            yield f"{number}.ply", b"splats"
+
+    monkeypatch.setattr(output.store, "write", write)
+    output.write_version(version, tables, splats(), None)
+    assert len(set(written)) == 54 and written[-1].endswith("version.json")

@@ -29,7 +29,7 @@ from ...labeling.discovery import named_logs
 from ...runners.memory import keep_freed_memory
 from ...scratch import scratch_folder
 from ...settings import Settings, load_settings
-from ...stages.ingest import check_captures, check_geometry, spool_for, take_inventory, without_lost
+from ...stages.ingest import check_geometry, readable
 from ..curves import plot_curves
 from ..folder import RUN_FILE, STATE_FILE, WEIGHTS_FILE, add_to_curves, print_figures, refuse_other_weights
 from ..state import load_state, save_state
@@ -63,9 +63,7 @@ def _prepare(source: Source, log_id: str, settings: Settings, megapixels: float,
         try:
             log = source.pending(log_id).read(scratch)
             check_geometry(log)
-            spool = spool_for(log, scratch)
-            files = take_inventory(list(check_captures(log, spool)))
-            write_footage(without_lost(log, files, settings.ingest.max_lost_share, spool), megapixels, path)
+            write_footage(readable(log, scratch, settings.ingest.max_lost_share), megapixels, path)
         except BadInput as error:
             raise BadInput(f"{log_id}: {error}") from error
 
