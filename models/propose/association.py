@@ -48,7 +48,7 @@ class _Pool(NamedTuple):
     times_s: ndarray
     starts: ndarray  # of each frame's observations
     frame: ndarray
-    xs: ndarray  # a copy of that column, which is quicker to search
+    xs: ndarray  # the first column of `seen` on its own, which is quicker to search
     seen: ndarray
     looks: ndarray
     free: ndarray
