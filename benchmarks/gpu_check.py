@@ -127,12 +127,8 @@ if __name__ == "__main__":
     parser = parser_for(__doc__)
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--work", type=Path, default=Path("benchmark-work"))
-    parser.add_argument(
-        "--only", nargs="+", metavar="PART", help="labeling, denoiser, detector, training, reconstruction"
-    )
-    parser.add_argument(
-        "--nuscenes", type=Path, metavar="DIR", help="time labeling on scene-0103, with the real detector"
-    )
+    parser.add_argument("--only", nargs="+", metavar="PART", help="by the names of the functions here")
+    parser.add_argument("--nuscenes", type=Path, metavar="DIR", help="label scene-0103, with the real detector")
     args = parser.parse_args()
     is_trial, work = args.device.type == "cpu", args.work / str(time.time_ns())
     parts = {
