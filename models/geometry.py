@@ -47,6 +47,14 @@ def turn(vectors: Float[ndarray, "*n d"], yaw_rad: Float[ndarray, "*n"] | float)
     return turned
 
 
+def angle_of(vectors: Float[ndarray, "*n d"]) -> Float[ndarray, "*n"]:
+    """Of 2D or 3D vectors, about z from the x axis.
+
+    The copies make it repeatable: NumPy 1.26 rounds a strided column differently if the result lands just behind it.
+    """
+    return np.asarray(np.arctan2(vectors[..., 1].copy(), vectors[..., 0].copy()))
+
+
 def axis_of(yaw_rad: Float[ndarray, " n"]) -> Float[ndarray, "n 2"]:
     """The cosine and sine of twice each yaw, which are the same for both ends of a box and can be averaged."""
     return np.stack([np.cos(2 * yaw_rad), np.sin(2 * yaw_rad)], 1)
@@ -55,7 +63,7 @@ def axis_of(yaw_rad: Float[ndarray, " n"]) -> Float[ndarray, "n 2"]:
 def turn_yaw(a_from_b: Float[ndarray, "*n 4 4"], yaw_b_rad: Float[ndarray, "*n"]) -> Float[ndarray, "*n"]:
     """The heading in frame a of a direction that lies in b's ground plane."""
     heading = a_from_b[..., :2, 0] * np.cos(yaw_b_rad)[..., None] + a_from_b[..., :2, 1] * np.sin(yaw_b_rad)[..., None]
-    return np.asarray(np.arctan2(heading[..., 1], heading[..., 0]))
+    return angle_of(heading)
 
 
 # Corner i lies at the front if bit 2 of i is set, on the left for bit 1 and on top for bit 0.

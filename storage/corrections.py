@@ -11,7 +11,7 @@ from numpy import ndarray
 from pydantic import Field, model_validator
 from scipy.spatial.transform import Rotation
 
-from ..models.geometry import transform
+from ..models.geometry import angle_of, transform
 from ..models.review.edits import Edit
 from ..models.review.labels import Labels, Timeline, retimed
 from ..models.review.overlay import Ruling
@@ -75,7 +75,7 @@ class WorldBoxes(Part):
             np.array(self.category, str),
             transform(ego_from_world, np.array(self.translation_m).reshape(-1, 3)),
             np.array(self.size_m),
-            np.arctan2(heading[:, 1], heading[:, 0]),
+            angle_of(heading),
             attribute=np.array(self.attribute, str),
             velocity_mps=turned(self.velocity_mps),
             num_points=np.array(self.num_interior_pts, np.int64),

@@ -10,7 +10,7 @@ from numpy import ndarray
 from scipy.spatial.transform import Rotation
 
 from ..drive import Capture, Frame
-from ..geometry import pose_from, turn
+from ..geometry import angle_of, pose_from, turn
 
 _BEYOND_S, _TREND_S = 10.0, 0.4
 
@@ -26,7 +26,7 @@ class Trajectory:
         """Past its ends, the path goes on as it did there."""
         times_ns, rows = np.unique([each.timestamp_ns for each in posed], return_index=True)
         poses = np.array([posed[row].world_from_ego for row in rows])
-        states = np.column_stack([poses[:, :2, 3], np.unwrap(np.arctan2(poses[:, 1, 0], poses[:, 0, 0]))])
+        states = np.column_stack([poses[:, :2, 3], np.unwrap(angle_of(poses[:, :2, 0]))])
         known = cls(int(times_ns[0]), (times_ns - times_ns[0]) * 1e-9, states)
         ends_s, outwards = known.times_s[[0, -1]], np.array([-1, 1])
         trend_s = np.clip(ends_s[1], 1e-3, _TREND_S)

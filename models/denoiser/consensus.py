@@ -92,7 +92,7 @@ def _yaw(
 ) -> Float[ndarray, " n"]:
     """The axis that the windows agree on, with the front where they see it or where the track goes."""
     exists = expit(said.exists) + 1e-4
-    trust = exists / (np.exp(said.log_std[:, 4]) ** 2 + 0.03**2)
+    trust = exists / (np.exp(said.log_std)[:, 4] ** 2 + 0.03**2)
     axis = turn(said.axis, 2 * track.yaw_rad) * trust[:, None]
     if still:
         yaw = np.full(len(track), np.arctan2(*axis.sum(0)[::-1]) / 2)

@@ -8,7 +8,7 @@ from numpy import ndarray
 from scipy.special import expit
 
 from .. import taxonomy as tax
-from ..geometry import axis_of, turn
+from ..geometry import angle_of, axis_of, turn
 from ..kernels import kernel, subroutine
 from .association import motions_of
 from .observations import CLUSTER, GIVEN, Observations
@@ -92,10 +92,10 @@ def heading(
     times_s: Float[ndarray, " n"], axis: Float[ndarray, "n 2"], velocity_mps: Float[ndarray, "n 2"]
 ) -> Float[ndarray, " n"]:
     """A continuous yaw from weighted doubled-angle axes and from motion, facing the way that the track travels."""
-    speed, course = np.hypot(*velocity_mps.T), np.arctan2(velocity_mps[:, 1], velocity_mps[:, 0])
+    speed, course = np.hypot(*velocity_mps.T), angle_of(velocity_mps)
     moved = np.minimum(speed, 4.0)[:, None] ** 2 * axis_of(course)
-    x, y = (blur(times_s, axis, 1.0) + blur(times_s, moved, 0.25) + 0.01 * blur(times_s, moved, 5.0)).T
-    yaw = np.unwrap(np.arctan2(y, x)) / 2
+    smooth = blur(times_s, axis, 1.0) + blur(times_s, moved, 0.25) + 0.01 * blur(times_s, moved, 5.0)
+    yaw = np.unwrap(angle_of(smooth)) / 2
     return np.asarray(yaw + np.pi * ((speed * np.cos(course - yaw)).sum() < 0))
 
 

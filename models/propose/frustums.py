@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 from numpy import ndarray
 
 from .. import taxonomy as tax
-from ..geometry import overlaps_2d
+from ..geometry import angle_of, overlaps_2d
 from ..kernels import kernel, subroutine
 from ..table import Table
 from .scans import EMPTY, HEIGHT, TAKEN, Scan
@@ -172,8 +172,8 @@ def _place_features(
     """How each 2D box measures up to its class at the seed's range, and where the weight of its points lies."""
     seed_m, (num_points, total, front, whole) = found[:, 1:3], found[:, 3:].T
     (left, _, right, top, bottom), (_, width, height) = rays.T, size_m.T
-    (dx, dy), over_ground = (seed_m - view.eye_m[:2]).T, view.eye_m[2] - scan.ground.at(seed_m)
-    reach, bearing = np.hypot(dx, dy), np.arctan2(dy, dx)
+    away, over_ground = seed_m - view.eye_m[:2], view.eye_m[2] - scan.ground.at(seed_m)
+    reach, bearing = np.hypot(*away.T), angle_of(away)
     return np.column_stack(
         [
             np.log(reach / 20),
@@ -196,8 +196,8 @@ def _camera_features(
     eye, away = view.eye_m, seed_m - view.eye_m[:2]
     fall = view.box_rays(view.detections.xyxy_px[detection])[:, 4] * np.hypot(*away.T)
     clearance = [eye[2] + share * fall - scan.ground.at(eye[:2] + share * away) for share in (0.5, 0.75, 1.0, 1.3)]
-    ahead, aside = (away @ scan.scene_from_ego[:2, :2]).T
-    angle = 2 * np.arctan2(aside, ahead)
+    in_ego = away @ scan.scene_from_ego[:2, :2]
+    (ahead, aside), angle = in_ego.T, 2 * angle_of(in_ego)
     road = np.cos(angle), np.sin(angle), np.log1p(np.abs(aside)) - 2, np.arcsinh(ahead / 10)
     doubt = np.log(scan.ground.std_at(seed_m).clip(*GROUND_STD_M) / 0.2)
     return np.column_stack([2 * view.open_edges[detection], np.arcsinh(2 * np.array(clearance)).T, *road, doubt])
@@ -224,9 +224,9 @@ def candidates(scan: Scan, view: View) -> Candidates:
     detection, seed_m, num_points = found[:, 0].astype(int), found[:, 1:3], found[:, 3].astype(int)
     place = _place_features(scan, view, rays[detection], size_m[detection], found)
     parts, unit_m = [_own_features(scan, view)[detection], place, around], np.ones((len(found), 2))
-    dx, dy = (seed_m - eye[:2]).T
+    away = seed_m - eye[:2]
     if not scan.has_lidar:
-        unit_m[:, 0] = np.hypot(dx, dy) / np.where(num_points, 60, 20) + 0.4
+        unit_m[:, 0] = np.hypot(*away.T) / np.where(num_points, 60, 20) + 0.4
         parts.append(_camera_features(scan, view, detection, seed_m))
     features = np.hstack(parts).clip(-6, 6).astype(np.float32)
-    return Candidates(detection, seed_m, np.arctan2(dy, dx), num_points, unit_m, features)
+    return Candidates(detection, seed_m, angle_of(away), num_points, unit_m, features)

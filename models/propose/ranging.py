@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 from numpy import ndarray
 
 from .. import taxonomy as tax
-from ..geometry import turn
+from ..geometry import angle_of, turn
 from .adjustment import Fit, Problem, fit_moving, fit_still
 from .association import motions_of
 from .fitting import attributes
@@ -130,7 +130,7 @@ def measure_ranges(slots: Slots, matches: Matches, scans: list[Scan]) -> Ranges:
             continue
         problem = _problem(slots[rows], matches[rows], scans)
         road = lanes_near(slots[rows[problem.firsts]], scans)[0]
-        still = fit_still(problem, np.arctan2(road[:, 1], road[:, 0]), _PARKED[: 1 if family == tax.PERSON else None])
+        still = fit_still(problem, angle_of(road), _PARKED[: 1 if family == tax.PERSON else None])
         speed_mps = motions_of(family)[1].speed_std_mps
         moving = fit_moving(problem, slots.velocity_mps[rows], _ACCELERATION[family], speed_mps)
         moving.cost[:] += _MOTION_COST[family]

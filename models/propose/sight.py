@@ -4,6 +4,7 @@ import numpy as np
 from jaxtyping import Float
 from numpy import ndarray
 
+from ..geometry import angle_of
 from ..kernels import kernel, subroutine
 
 _BEARINGS, _SLOPES = 900, 100
@@ -72,6 +73,6 @@ def beam_gap(image: ndarray) -> float:
 
 def furthest_m(image: ndarray, rays: Float[ndarray, "n 3"]) -> Float[ndarray, " n"]:
     """The furthest return about each ray's bearing. It is short in fog, and zero where the LiDAR does not look."""
-    columns = ((np.arctan2(rays[:, 1], rays[:, 0]) / np.pi + 1) / 2 * _BEARINGS).astype(int)
+    columns = ((angle_of(rays) / np.pi + 1) / 2 * _BEARINGS).astype(int)
     around = (columns[:, None] + np.arange(-_AROUND_COLUMNS, _AROUND_COLUMNS + 1)) % _BEARINGS
     return np.asarray(image[around].max((1, 2)) / _STEPS_PER_M)

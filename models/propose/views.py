@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 from numpy import ndarray
 
 from ..drive import Image
-from ..geometry import Pose, overlaps_2d, project, transform
+from ..geometry import Pose, angle_of, overlaps_2d, project, transform
 from ..scene import Detections
 
 _BORDER = 0.006  # of the image's size
@@ -42,8 +42,9 @@ class View:
         left, top, right, bottom = xyxy_px.T
         u, v = (left + right) / 2, (top + bottom) / 2
         pixels = np.array([[left, u, right, u, u], [v, v, v, top, bottom], np.ones((5, len(u)))]).T
-        x, y, z = np.moveaxis(pixels @ self.to_ray, 2, 0)
-        return np.hstack([np.arctan2(y, x)[:, :3], (z / np.hypot(x, y))[:, 3:]])
+        rays = pixels @ self.to_ray
+        x, y, z = np.moveaxis(rays[:, 3:], 2, 0)
+        return np.hstack([angle_of(rays[:, :3]), z / np.hypot(x, y)])
 
     def at_border(self, xyxy_px: Float[ndarray, "d 4"]) -> Bool[ndarray, "d 4"]:
         """The edges that are the image's, and not the object's."""

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 from numpy import ndarray
 
-from ..geometry import transform, turn, turn_yaw, wrap
+from ..geometry import angle_of, transform, turn, turn_yaw, wrap
 from ..scene import Boxes
 from .labels import Labels, Timeline, between
 
@@ -133,7 +133,7 @@ def drawn(
     else:
         velocity_mps = np.gradient(places_m, (timeline.times_ns[frame] - timeline.times_ns[0]) * 1e-9, axis=0)
         moves = np.linalg.norm(np.ptp(places_m[:, :2], axis=0)) >= STANDING_M
-        headings_rad = np.arctan2(velocity_mps[:, 1], velocity_mps[:, 0]) if moves else np.full(n, heading_rad)
+        headings_rad = angle_of(velocity_mps) if moves else np.full(n, heading_rad)
     poses = ego_from_world[frame]
     velocity_mps = np.einsum("nij,nj->ni", poses[:, :2, :3], velocity_mps)
     boxes = replace(boxes, yaw_rad=turn_yaw(poses, headings_rad), velocity_mps=velocity_mps)

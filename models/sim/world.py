@@ -9,7 +9,7 @@ from numpy.random import Generator
 from scipy.spatial.transform import Rotation
 
 from ..drive import Points
-from ..geometry import Pose, pose_from, turn
+from ..geometry import Pose, angle_of, pose_from, turn
 from . import raycast as rc
 from .rig import Camera, Lidar
 from .street import MARGIN_S, STEP_S, Street
@@ -75,7 +75,7 @@ class World:
         directions = rays @ world_from_lidar[:3, :3].T
 
         def offset_s(towards: ndarray) -> ndarray:
-            return np.asarray(-np.arctan2(towards[:, 1], towards[:, 0]) / (2 * np.pi) * lidar.period_s)
+            return np.asarray(-angle_of(towards) / (2 * np.pi) * lidar.period_s)
 
         bodies = self.bodies(time_s + offset_s((self.bodies(time_s).base_m - origin) @ world_from_lidar[:3, :3]))
         hits = rc.cast(self.terrain, bodies, origin, directions, lidar.range_m, seed)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy import ndarray
 
 from ...models.calibration import fit_calibration
+from ...models.geometry import angle_of
 from ...storage.digest import digest
 from ...storage.errors import BadInput
 from ...storage.output import Output
@@ -67,7 +68,7 @@ def draw_frames(
             if index < 0:
                 raise BadInput(f"{version.log_id}: the source no longer has every frame that was labelled")
             frame, own, name = log.frames[index], boxes[boxes.frame == index], f"frame{next(numbers):03}"
-            own = own[np.argsort(np.arctan2(own.centre_m[:, 1], own.centre_m[:, 0]))]  # an order that hides the score
+            own = own[np.argsort(angle_of(own.centre_m))]  # an order that hides the score
             drawn = {
                 f"{name}-{i + 1}": DrawnBox(
                     track_uuid=uuids[own.track[i]], category=own.category[i], centre_m=own.centre_m[i], raw_score=raw

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from numpy import ndarray
 
 from ...models.drive import Capture, DriveLog, Frame, Image, Points, Sweep
-from ...models.geometry import Pose, interpolate_poses, transform
+from ...models.geometry import Pose, angle_of, interpolate_poses, transform
 from ..errors import BadInput, reading
 from ..store import FolderStore, Stamp, Store, split_address
 from .base import (
@@ -57,7 +57,7 @@ class KittiSensors(StoredSensors):
         points = super().decode_sweep(sweep, data)
         xyz_m = points.xyz_m
         # The scanner starts backwards and turns clockwise, so that it faces forwards at the timestamp.
-        step = np.rint((0.5 - np.arctan2(xyz_m[:, 1], xyz_m[:, 0]) / (2 * np.pi)) * TURN_STEPS).astype(int)
+        step = np.rint((0.5 - angle_of(xyz_m) / (2 * np.pi)) * TURN_STEPS).astype(int)
         offsets_ns = np.interp(np.arange(TURN_STEPS + 1), [0, TURN_STEPS / 2, TURN_STEPS], sweep.turn_offsets_ns)
         poses = interpolate_poses(sweep.turn_offsets_ns, sweep.sensor_from_turn, offsets_ns).astype(np.float32)
         return Points(transform(poses[step], xyz_m), (offsets_ns[step] * 1e-9).astype(np.float32), points.intensity)

@@ -8,7 +8,7 @@ from numpy import ndarray
 from scipy.spatial.transform import Rotation
 
 from ...models.drive import DriveLog
-from ...models.geometry import transform
+from ...models.geometry import angle_of, transform
 from ...models.scene import Boxes
 
 
@@ -38,7 +38,7 @@ def boxes_from_rows(
     velocity = np.array([(row.get("velocity") or (0, 0))[:2] for row in rows], float).reshape(len(rows), 2)
     velocity = np.einsum("nij,nj->ni", ego_from_world[:, :2, :2], np.where(np.isfinite(velocity), velocity, 0.0))
     centre_m = transform(ego_from_world, _vectors(rows, "translation", 3))
-    yaw_rad = np.arctan2(heading[:, 1], heading[:, 0])
+    yaw_rad = angle_of(heading)
     return Boxes.of(frame, np.array(categories, str), centre_m, size_m, yaw_rad, velocity_mps=velocity, **known)
 
 

@@ -105,3 +105,12 @@ def test_blur_is_the_sum_it_stands_for():
     rng = np.random.default_rng(0)
     times, values = np.sort(rng.uniform(0, 9, 30)), rng.normal(size=(30, 2))
     np.testing.assert_allclose(blur(times, values, 0.7), np.exp(-np.abs(times[:, None] - times) / 0.7) @ values)
+
+
+def test_angles_do_not_depend_on_where_in_memory_they_land(monkeypatch):
+    memory, arctan2 = np.random.default_rng(0).normal(size=3001), np.arctan2
+    vectors = memory[:2000].reshape(-1, 2)
+    apart = geometry.angle_of(vectors)
+    np.testing.assert_allclose(apart, np.angle(vectors @ [1, 1j]), atol=1e-14)
+    monkeypatch.setattr(np, "arctan2", lambda y, x: arctan2(y, x, out=memory[2001:]))
+    np.testing.assert_array_equal(geometry.angle_of(vectors), apart)
