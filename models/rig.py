@@ -7,12 +7,12 @@ from jaxtyping import Float
 from numpy import ndarray
 from scipy.spatial.transform import Rotation
 
-_EGO_FROM_OPENCV = Rotation.from_matrix([[0, 0, 1], [-1, 0, 0], [0, -1, 0]])
+EGO_FROM_OPENCV = Rotation.from_matrix([[0, 0, 1], [-1, 0, 0], [0, -1, 0]])
 
 
 def looking(yaw_deg: float, pitch_deg: float = 0.0, roll_deg: float = 0.0) -> Rotation:
     """A camera's axes in the ego frame. It turns to the left, then up, and then clockwise as seen from behind."""
-    return Rotation.from_euler("ZYX", [yaw_deg, -pitch_deg, roll_deg], degrees=True) * _EGO_FROM_OPENCV
+    return Rotation.from_euler("ZYX", [yaw_deg, -pitch_deg, roll_deg], degrees=True) * EGO_FROM_OPENCV
 
 
 @dataclass(frozen=True)

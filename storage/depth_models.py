@@ -1,15 +1,12 @@
 """The models that give depth from one image: hub depth models, and the weights that `train gaussians` writes."""
 
 import hashlib
-import json
 from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from safetensors import SafetensorError, safe_open
-
-from ..models.saving import replacing
+from ..models.saving import description_of, save_weights
 from .errors import BadInput
 from .hub import PinnedModel, model_folder, pin_model
 
@@ -23,14 +20,13 @@ if TYPE_CHECKING:
     from ..models.render import Cloud
 
 FORMAT_VERSION, KIND = 1, "gaussians"
-_SUFFIX = ".safetensors"
+_KEY, _SUFFIX = "splatlabel", ".safetensors"
 
 
 def _description(path: Path) -> dict[str, Any]:
     try:
-        with safe_open(path, "np") as file:
-            description = dict(json.loads((file.metadata() or {})["splatlabel"]))
-    except (OSError, SafetensorError, KeyError, ValueError, TypeError) as error:
+        description = description_of(path, _KEY)
+    except (OSError, ValueError) as error:
         raise BadInput(f"{path}: cannot be read as the weights of `train gaussians`: {error}") from error
     if description.get("kind") != KIND:
         raise BadInput(f"{path}: holds other weights than those of `train gaussians`")
@@ -40,12 +36,8 @@ def _description(path: Path) -> dict[str, Any]:
 
 
 def save_gaussian_network(path: Path, network: "GaussianNetwork", backbone: PinnedModel) -> None:
-    from safetensors.torch import save_file
-
     described = {"format_version": FORMAT_VERSION, "kind": KIND, "megapixels": network.megapixels}
-    tensors = {name: value.contiguous().cpu() for name, value in network.head.state_dict().items()}
-    with replacing(path) as partial:
-        save_file(tensors, partial, {"splatlabel": json.dumps(described | {"backbone": asdict(backbone)})})
+    save_weights(path, network.head.state_dict(), _KEY, described | {"backbone": asdict(backbone)})
 
 
 def load_backbone(pinned: PinnedModel, device: "torch.device") -> "Backbone":

@@ -1,13 +1,11 @@
 """A detector and its architecture in one safetensors file."""
 
-import json
 from dataclasses import asdict
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
-from ..saving import replacing
+from ..saving import description_of, save_weights
 from .config import COARSEST_STRIDE, MAX_SIDE_PX, Architecture
 from .encoder import is_resnet
 from .network import Network
@@ -18,18 +16,15 @@ _MOST = {"width": 1024, "queries": 2000, "layers": 12}
 
 
 def save_detector(network: Network, path: Path) -> None:
-    description = json.dumps({"format_version": FORMAT_VERSION, "architecture": asdict(network.architecture)})
-    weights = {name: value.cpu().contiguous() for name, value in network.state_dict().items()}
-    with replacing(path) as partial:
-        save_file(weights, partial, {_KEY: description})
+    description = {"format_version": FORMAT_VERSION, "architecture": asdict(network.architecture)}
+    save_weights(path, network.state_dict(), _KEY, description)
 
 
 def load_detector(path: Path) -> Network:
     """Raises ValueError, without the file's name, for what is not a detector."""
     try:
-        with safe_open(path, "pt") as file:
-            description = json.loads((file.metadata() or {})[_KEY])
-    except (SafetensorError, KeyError) as error:
+        description = description_of(path, _KEY)
+    except ValueError as error:
         raise ValueError("holds no weights from `splatlabel train detector`") from error
     if description["format_version"] != FORMAT_VERSION:
         raise ValueError(f"has weights format {description['format_version']}; upgrade splatlabel to read it")

@@ -9,8 +9,7 @@ from numpy.random import Generator
 from scipy.spatial.transform import Rotation
 
 from ..geometry import Pose, pose_from
-
-_EGO_FROM_OPENCV = Rotation.from_matrix([[0, 0, 1], [-1, 0, 0], [0, -1, 0]])
+from ..rig import EGO_FROM_OPENCV
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ def random_rig(rng: Generator, cameras: int | None, image_width: int | None) -> 
     rig = []
     for index in range(count):
         yaw = (index + 1) // 2 * spacing * (1 if index % 2 else -1)
-        rotation = Rotation.from_euler("xyz", [*rng.normal(0, 0.015, 2), yaw]) * _EGO_FROM_OPENCV
+        rotation = Rotation.from_euler("xyz", [*rng.normal(0, 0.015, 2), yaw]) * EGO_FROM_OPENCV
         position = np.array([1.0 + 0.7 * np.cos(yaw), 0.5 * np.sin(yaw), roof - ego_height])
         error = Rotation.from_rotvec(rng.normal(0, 0.0025, 3))
         rig.append(

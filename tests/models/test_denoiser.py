@@ -14,6 +14,7 @@ from splatlabel.models.denoiser.network import Latents, Network
 from splatlabel.models.denoiser.objective import BatchTargets
 from splatlabel.models.denoiser.windows import Packer, cut_windows
 from splatlabel.models.propose.proposal import prepare, propose_from
+from splatlabel.models.saving import save_weights
 from splatlabel.models.sim import simulate
 from splatlabel.models.sim.teaching import third_party_boxes
 from splatlabel.models.sim.video import simulated_looks, simulated_survey
@@ -144,5 +145,8 @@ def test_wrong_weights_are_refused_by_name(tmp_path):
     (tmp_path / "pickle.pt").write_bytes(b"\x80\x04not weights at all")
     with pytest.raises(ValueError, match=r"pickle\.pt holds no denoiser weights"):
         Denoiser("joint", CPU, tmp_path / "pickle.pt")
+    save_weights(tmp_path / "huge", {}, "splatlabel", {"format_version": "2", "architecture": {"depth": 10**9}})
+    with pytest.raises(ValueError, match="huge describes a denoiser whose depth is over 48"):
+        Denoiser("joint", CPU, tmp_path / "huge")
     with pytest.raises(ValueError, match="not trained for the denoiser mode 'boxes-only'"):
         Denoiser("boxes-only", CPU, weights_path("joint"))
