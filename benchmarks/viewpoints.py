@@ -93,14 +93,15 @@ def train(trainers: dict[tuple[str, int], Trainer], pool: Pool, steps: int, unti
     while (progress := max((step + 0.5) / steps, (time.time() - started) / max(until_s - started, 1))) < 1:
         pool.fill()
         step += 1
-        for key, trainer in ((key, trainer) for key, trainer in trainers.items() if trainer.done < step):
+        due = {key: trainer for key, trainer in trainers.items() if trainer.done < step}
+        for key, trainer in due.items():
             if trainer.stream:
                 trainer.stream.synchronize()  # or the host would run ahead of the clock
             indices, draw = clips[key].step(pool.logs)
             with torch.cuda.stream(trainer.stream):
                 trainer.step(pool.batch(RUNS[key[0]], indices, step), draw, progress)
         if step % min(REPORT_EVERY, steps) == 0:
-            figures = (f"{name} {trainer.report()['loss']:.2f}" for (name, _), trainer in trainers.items())
+            figures = (f"{name} {trainer.report()['loss']:.2f}" for (name, _), trainer in due.items())
             print(f"step {step}, {time.time() - started:.0f} s, {len(pool.logs)} drives:", *figures, flush=True)
         if time.time() - saved > SAVE_EVERY_S:
             for trainer in trainers.values():

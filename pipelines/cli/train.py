@@ -14,6 +14,7 @@ def add_train(parser: ArgumentParser) -> None:
         ("detector", _add_detector, "a reference 3D detector, on published labels"),
         ("lifter", _add_lifter, "the small network that places 2D boxes in 3D, on simulation"),
         ("denoiser", _add_denoiser, "on simulation or on your annotated logs; goes on if it was cut off"),
+        ("average", _add_average, "blend a fine-tuned denoiser with the one that it started from"),
     ):
         model = models.add_parser(name, help=purpose, description=purpose)
         model.set_defaults(model=name)
@@ -29,6 +30,10 @@ def run_train(args: Namespace) -> int:
         from ..training.detector.run import train_detector
 
         train_detector(args)
+    elif args.model == "average":
+        from ..training.denoiser.average import average_denoisers
+
+        average_denoisers(args.tuned, args.earlier, args.share, args.to)
     elif args.model == "lifter":
         from ..training.lifter import train_lifter
 
@@ -83,6 +88,13 @@ def _add_detector(parser: ArgumentParser) -> None:
     parser.add_argument("--seed", type=number(int, 0, 2**32), default=0, help="default: %(default)s")
     purpose = "processes that read and draw frames; by default one for each core but one"
     parser.add_argument("--loaders", type=number(int, 0, 256), metavar="N", help=purpose)
+
+
+def _add_average(parser: ArgumentParser) -> None:
+    parser.add_argument("tuned", type=Path, metavar="TUNED", help="weights from `train denoiser --start EARLIER`")
+    parser.add_argument("earlier", type=Path, metavar="EARLIER")
+    parser.add_argument("--share", type=number(float, 0, 1), default=0.3, help="of EARLIER; default: %(default)s")
+    parser.add_argument("--to", type=Path, required=True, metavar="FILE", help="for the new weights")
 
 
 def _add_simulation(parser: ArgumentParser, drives: int, steps: int) -> None:

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from splatlabel.models.denoiser.checkpoint import save_network
 from splatlabel.models.denoiser.config import PRESETS
+from splatlabel.models.denoiser.network import Network
 from splatlabel.models.sim import simulate, teaching
 from splatlabel.models.sim.teaching import lesson
 from splatlabel.pipelines.cli import main
@@ -90,6 +92,20 @@ def test_weights_that_no_run_wrote_are_not_replaced(tmp_path, cli):
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"a user's own"]
 
 
+def test_only_weights_of_one_origin_are_averaged(tmp_path, cli):
+    earlier, tuned, stranger, mean = (tmp_path / name for name in ("earlier", "tuned", "stranger", "mean"))
+    save_network(Network(PRESETS["tiny"]), stranger)
+    save_network(network := Network(PRESETS["tiny"]), earlier)
+    network.box_out.weight.data += 1
+    save_network(network, tuned)
+    status, text = cli("train", "average", tuned, stranger, "--to", mean)
+    assert (status, "was not fine-tuned from" in text, mean.exists()) == (2, True, False)
+    assert cli("train", "average", tuned, earlier, "--share", 0.25, "--to", mean)[0] == 0
+    gain = load_file(mean)["box_out.weight"] - load_file(earlier)["box_out.weight"]
+    torch.testing.assert_close(gain, torch.full_like(gain, 0.75), atol=2e-3, rtol=0)
+    assert cli("train", "average", tuned, earlier, "--to", earlier)[0] == 2
+
+
 def test_a_users_logs_train_a_model_that_reads_images(archive, label, tmp_path):
     from transformers import BitImageProcessor, Dinov2Config, Dinov2Model
 
@@ -106,9 +122,6 @@ def test_a_users_logs_train_a_model_that_reads_images(archive, label, tmp_path):
 
 
 def test_two_workers_fine_tune_on_ray_train(archive, tmp_path):
-    from splatlabel.models.denoiser.checkpoint import save_network
-    from splatlabel.models.denoiser.network import Network
-
     save_network(Network(replace(PRESETS["tiny"], joint=False)), start := tmp_path / "start.safetensors")
     source = "--source", archive.root, "--log", "sim-1", "--detections", archive.detections, "--start", start
     program = "import sys; from splatlabel.pipelines.cli import main; sys.exit(main())"
