@@ -9,6 +9,7 @@ import timm
 import torch
 from safetensors.torch import load_file, save_file
 from splatlabel.models.geometry import wrap
+from splatlabel.models.reference.batch import Batch, frame_of
 from splatlabel.models.reference.config import MOMENTS_S, Architecture
 from splatlabel.models.taxonomy import CLASSES
 from splatlabel.pipelines.detection import detect_frames, open_detector
@@ -160,9 +161,9 @@ def test_the_experiment_in_small(backbone, tmp_path, monkeypatch, capsys):
 
 def test_clips_run_forwards_within_a_log_and_reach_every_frame():
     logs, clips, counts = [range(3), range(3, 4), range(4, 30)], Clips(2, 2, True, 0), torch.zeros(30)
-    before, earlier = clips.step(logs)
-    for _ in range(1500):
-        frames, draw = clips.step(logs)
+    steps = [clips.step(logs) for _ in range(1500)]
+    assert clips.turns == 8
+    for (before, earlier), (frames, draw) in zip(steps, steps[clips.turns :], strict=False):
         for lane, frame in enumerate(frames):
             goes_on = (
                 frame == before[lane] + 1 and frame not in (3, 4) and draw.mirrored[lane] == earlier.mirrored[lane]
@@ -170,8 +171,26 @@ def test_clips_run_forwards_within_a_log_and_reach_every_frame():
             assert draw.fresh[lane] or goes_on
         assert draw.mirrored[:2].equal(draw.mirrored[2:]) and draw.fresh[:2].equal(draw.fresh[2:])
         counts[frames] += 1
-        before, earlier = frames, draw
     assert counts.min() > 0.2 * counts.mean() and counts[4] > 0.6 * counts[15]
+
+
+def test_each_clip_meets_its_own_memory_bank_and_a_state_of_0_3_goes_on(labelled, backbone, tmp_path):
+    samples = DriveDataset(labelled, ["sim-1"], image_size=(96, 64), classes=CLASSES, future_s=MOMENTS_S)
+    frames, (name, resnet) = [frame_of(samples[index], 3) for index in range(3)], pretrained_resnet(str(backbone))
+    parts = Architecture(CLASSES, (96, 64), name, width=32), Recipe(2, novel_views=False), resnet, tmp_path
+    trainer, ages_s = Trainer(*parts, torch.device("cpu")), []
+    trainer.network.register_forward_pre_hook(lambda _, args: ages_s.append(args[0].time_s - args[1].times_s[:, 0]))
+    clips, goes_on = trainer.clips(), []
+    for _ in range(2 * clips.turns):
+        indices, draw = clips.step([range(3)])
+        trainer.step(Batch.stack([frames[index] for index in indices]), draw, 0.5)
+        goes_on.append(~draw.fresh)
+    ages_s = torch.cat(ages_s)[torch.cat(goes_on)].tolist()
+    assert len(ages_s) > 3 and ages_s == pytest.approx([0.5] * len(ages_s), abs=1e-3)
+    trainer.save()
+    state = load_file(path := tmp_path / "state.safetensors")
+    save_file({key: value[:2].clone() if "/memory_" in key else value.clone() for key, value in state.items()}, path)
+    assert Trainer(*parts, torch.device("cpu")).done == trainer.done
 
 
 def test_muon_steps_as_torchs_does():

@@ -1,6 +1,7 @@
 """Which frames each step of the detector's training takes."""
 
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from ....models.reference.augmentation import DICE
 
-_LONGEST_CLIP = 8
+_LONGEST_CLIP, _FEWEST_LANES = 8, 16
 
 
 class Draw(NamedTuple):
@@ -25,11 +26,15 @@ class Draw(NamedTuple):
 
 
 class Clips:
-    """Each lane plays a few frames of a log in order, so that its memory bank fills, and then jumps elsewhere."""
+    """Each lane plays a few frames of a log in order, so that its memory bank fills, and then jumps elsewhere.
+
+    Neighbouring frames teach much the same, so where a batch holds only a few lanes, several sets of them take turns.
+    """
 
     def __init__(self, lanes: int, views: int, in_order: bool, seed: int) -> None:
         self.views, self.longest, self.rng = views, _LONGEST_CLIP if in_order else 1, np.random.default_rng(seed)
-        self.clips, self.mirrored = [range(0)] * lanes, np.zeros(lanes, bool)
+        self.turns = -(-_FEWEST_LANES // lanes) if in_order else 1
+        self._waiting = deque([([range(0)] * lanes, np.zeros(lanes, bool))] * self.turns)
         self._ends: list[int] = []
 
     def _clip(self, logs: Sequence[range]) -> range:
@@ -43,11 +48,13 @@ class Clips:
 
     def step(self, logs: Sequence[range]) -> tuple[list[int], Draw]:
         """A frame for each lane. The draw has all lanes' first view, and then their second. `logs` may grow."""
-        fresh = np.array([len(clip) < 2 for clip in self.clips])
-        self.clips = [self._clip(logs) if len(clip) < 2 else clip[1:] for clip in self.clips]
-        self.mirrored = np.where(fresh, self.rng.random(len(fresh)) < 0.5, self.mirrored)
+        clips, mirrored = self._waiting.popleft()
+        fresh = np.array([len(clip) < 2 for clip in clips])
+        clips = [self._clip(logs) if len(clip) < 2 else clip[1:] for clip in clips]
+        mirrored = np.where(fresh, self.rng.random(len(fresh)) < 0.5, mirrored)
+        self._waiting.append((clips, mirrored))
         size = len(fresh) * self.views
         swapped = (self.rng.random(size) < 0.5) & (self.views > 1)
         dice = self.rng.uniform(-1, 1, (size, DICE)).astype(np.float32)
-        fields = np.tile(fresh, self.views), np.tile(self.mirrored, self.views), swapped, dice
-        return [clip[0] for clip in self.clips], Draw(*map(torch.from_numpy, fields))
+        fields = np.tile(fresh, self.views), np.tile(mirrored, self.views), swapped, dice
+        return [clip[0] for clip in clips], Draw(*map(torch.from_numpy, fields))

@@ -56,6 +56,13 @@ def _optimisers(network: Network, device: torch.device) -> list[torch.optim.Opti
     return [Muon(groups(by_shape), _WEIGHT_DECAY), adam]
 
 
+def _with_all_banks(trainer: nn.Module, state: dict[str, Tensor], *_: Any) -> None:
+    """A state of 0.3.0 has the memory banks of one turn only. It goes on with empty ones."""
+    for name, empty in trainer.named_buffers(recurse=False):
+        if len(state[name]) != len(empty):
+            state[name] = empty
+
+
 class Trainer(nn.Module):
     """Goes on from the state in `folder`, if there is one. Trainers on one GPU run side by side, each on its stream."""
 
@@ -76,7 +83,8 @@ class Trainer(nn.Module):
         self._losses = torch.compile(losses, dynamic=False) if recipe.compiled else losses
         if recipe.compiled:
             self.network.encoder.compile(dynamic=False)
-        self.memory = Memory.empty(architecture, recipe.batch, device)
+        self.memory = Memory.empty(architecture, recipe.batch * self.clips().turns, device)  # in the order of turns
+        self.register_load_state_dict_pre_hook(_with_all_banks)
         for name, field in self.memory._asdict().items():
             self.register_buffer(f"memory_{name}", field)
         self.optimisers = _optimisers(self.network, device)
@@ -102,7 +110,8 @@ class Trainer(nn.Module):
         return Clips(self.recipe.batch // views, views, self.network.architecture.memory, self.recipe.seed)
 
     def _learn(self, batch: Batch, draw: Draw) -> None:
-        batch, memory = augment(batch, draw.mirrored, draw.dice), self.memory.cleared(draw.fresh)
+        batch, banks = augment(batch, draw.mirrored, draw.dice), self.recipe.batch
+        memory = Memory(*(field[:banks] for field in self.memory)).cleared(draw.fresh)
         outputs = self.network(batch, memory)
         parts = self._losses(outputs, batch)
         if "distillation" in self.names:
@@ -119,7 +128,7 @@ class Trainer(nn.Module):
         if self.network.architecture.memory:
             later = memory.after(Memory.of(outputs.stages[-1], batch).swapped(draw.swapped))
             for field, value in zip(self.memory, later, strict=True):
-                field.copy_(value)
+                field.copy_(torch.cat([field[banks:], value]))
 
     def step(self, batch: Batch, draw: Draw, progress: float) -> None:
         """The batch lies on the host, or was made on this trainer's stream. `progress` runs from 0 to 1."""
