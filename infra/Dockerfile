@@ -1,5 +1,5 @@
 # One image for Dagster's services and Ray's nodes, with or without a GPU. From the repository's root:
-#   docker build --file infra/Dockerfile --tag splatlabel:0.3.0 .
+#   docker build --file infra/Dockerfile --tag splatlabel:0.4.0 .
 
 # The toolkit must have the CUDA version that PyTorch's wheels were built for. Only the build needs it.
 FROM nvidia/cuda:13.0.1-devel-ubuntu24.04 AS toolkit

@@ -14,7 +14,7 @@ import boto3
 import botocore.session
 from boto3.exceptions import RetriesExceededError
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from .errors import BadInput, Conflict, redacted
 from .store import MAX_OBJECT_BYTES, Stamp, Store
@@ -24,6 +24,8 @@ CONFIG = Config(
 )
 BODY_ATTEMPTS = 4  # boto3 repeats a request, but not a download that breaks off after its headers
 MAX_SINGLE_DELETES = 16  # SeaweedFS refuses a batch to a user who may delete under some prefixes only
+REFUSALS = ("403", "AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch")
+ADVICE = "; check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and that user's rights"
 KEYS_PER_DELETE = 1000  # S3's limit
 
 
@@ -76,7 +78,9 @@ class S3Store(Store):
                 raise FileNotFoundError(self.url(key)) from error
             if code in ("PreconditionFailed", "ConditionalRequestConflict"):
                 raise Conflict(self.url(key)) from error
-            raise OSError(f"{self.url(key)}: {redacted(error)}") from None
+            raise OSError(f"{self.url(key)}: {redacted(error)}{ADVICE if code in REFUSALS else ''}") from None
+        except NoCredentialsError as error:
+            raise OSError(f"{self.url(key)}: {error}{ADVICE}") from None
         except (BotoCoreError, RetriesExceededError) as error:
             raise OSError(f"{self.url(key)}: {redacted(error)}") from None
 

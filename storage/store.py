@@ -168,6 +168,8 @@ def open_store(address: str | Path) -> Store:
     """A folder, or `s3://bucket/prefix`."""
     scheme, has_scheme, _ = str(address).partition("://")
     if not has_scheme:
+        if str(address).lower().startswith("s3:"):  # as pathlib leaves it
+            raise BadInput(f"{address}: an address in S3 starts with s3://")
         return FolderStore(address)
     check_address(str(address))
     if scheme.lower() != "s3":
@@ -180,6 +182,7 @@ def open_store(address: str | Path) -> Store:
 def split_address(address: str | Path) -> tuple[Store, str]:
     """The store that holds a file or folder, and its key there."""
     if "://" not in str(address):
+        open_store(address)  # which refuses a mistyped address
         path = Path(address).expanduser().resolve()
         return FolderStore(path.parent), path.name
     parent, _, name = open_store(address).address.rpartition("/")

@@ -3,7 +3,7 @@
 name: splatlabel
 
 x-splatlabel: &splatlabel
-  image: splatlabel:0.3.0
+  image: splatlabel:0.4.0
   pull_policy: never
   init: true
   restart: unless-stopped

@@ -50,7 +50,7 @@ dagster-user-deployments:
   deployments:
     # Each run's pod inherits this image, environment, volumes and resources.
     - name: splatlabel
-      image: {repository: registry.example.com/splatlabel, tag: 0.3.0, pullPolicy: IfNotPresent}
+      image: {repository: registry.example.com/splatlabel, tag: 0.4.0, pullPolicy: IfNotPresent}
       dagsterApiGrpcArgs: [--module-name, splatlabel.dagster_project.definitions]
       port: 4000
       includeConfigInLaunchedRuns: {enabled: true}

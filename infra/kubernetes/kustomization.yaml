@@ -4,7 +4,7 @@ kind: Kustomization
 namespace: splatlabel
 resources: [access.yaml, ray-cluster.yaml]
 images:
-  - {name: splatlabel, newName: registry.example.com/splatlabel, newTag: 0.3.0}
+  - {name: splatlabel, newName: registry.example.com/splatlabel, newTag: 0.4.0}
 configMapGenerator:
   - name: splatlabel-settings
     files: [settings.yaml]

@@ -53,6 +53,7 @@ def test_a_dry_run_writes_nothing(call, tmp_path):
         (["--config", "none.yaml"], "none.yaml: no such file"),
         (["--proposals", "none.json"], "none.json: no such file"),
         (["--out", "gs://bucket"], "a folder or starts with s3://"),
+        (["--out", "s3:/bucket"], "an address in S3 starts with s3://"),
     ],
 )
 def test_wrong_usage_gives_status_2(call, args, message):
