@@ -11,7 +11,10 @@ from .projection import Lens, project, project_backward
 
 
 def use_torch_threads() -> None:
-    numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+    threads = torch.get_num_threads()
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+    if torch.get_num_threads() != threads:  # numba, as it starts, sets the OpenMP that the two share to all cores
+        torch.set_num_threads(threads)
 
 
 class Rasterize(torch.autograd.Function):

@@ -1,5 +1,9 @@
 """The CPU rasterizer against gsplat's torch projection with a slow compositor, finite differences, and gsplat."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -114,6 +118,13 @@ def test_the_threads_do_not_change_the_result():
         results.append(with_gradients(fast, tensors, optics))
     torch.set_num_threads(threads)
     assert_agree(*results, 1e-6)
+
+
+def test_the_first_render_keeps_to_the_threads_that_were_asked_for():
+    code = "import torch; from splatlabel.models.render.cpu import use_torch_threads as use; use(); use()"
+    code += "; import numba; print(torch.get_num_threads(), numba.get_num_threads())"
+    variables = os.environ | {"OMP_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "2"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=variables, text=True).split() == ["1", "1"]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="gsplat needs a GPU")
