@@ -51,7 +51,7 @@ def _events(config: RigConfig, labeler: Labeler, log_ids: list[str]) -> Generato
         Outcome(log_id, "failed", "is not published; label it first") for log_id in log_ids if log_id not in current
     )
     if current:
-        versions = published.named(current, (), "what is published")
+        versions = published.named(current, ())
         yield from rerig(Rerig(published, config.to, rig), versions, False, (), request.settings.compute)
 
 

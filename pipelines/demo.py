@@ -69,10 +69,11 @@ def save_demo_drive(address: str | Path) -> str:
 
 
 def result_picture(out: str, log_id: str) -> bytes:
-    """The middle frame of a published log, with its source's annotations."""
+    """The frame of a published log in which the cameras have most room, with its source's annotations."""
     output = Output(out)
     (each,) = compare(output, output.current([log_id]), None)
-    index = len(each.log.frames) // 2
+    range_m = np.linalg.norm(each.truth.centre_m[:, :2], axis=1)
+    index = max(range(len(each.log.frames)), key=lambda frame: np.sort(range_m[each.truth.frame == frame])[:3].sum())
     here = each.labels.frame == index
     truth = each.truth[np.logical_and(each.truth.frame == index, each.truth.num_points != 0)]
     title = f"{log_id}, frame {index}: model-labelled boxes"

@@ -72,7 +72,7 @@ def frame_picture(log: DriveLog, frame: Frame, boxes: Boxes, accepted: ndarray, 
     figure = Figure(figsize=(8 + 4.6 * columns, 8.4), facecolor=BACKGROUND, layout="constrained")
     grid = figure.add_gridspec(rows, columns + 1, width_ratios=[4.6] * columns + [8])
     corners_m = transform(frame.world_from_ego, box_corners(boxes.centre_m, boxes.size_m, boxes.yaw_rad))
-    for index, image in enumerate(frame.images):
+    for index, image in enumerate(sorted(frame.images, key=lambda image: -image.ego_from_sensor[0, 2])):  # front first
         _draw_camera(figure.add_subplot(grid[divmod(index, columns)]), log, image, corners_m, colours)
     above = figure.add_subplot(grid[:, -1], xlim=(-REACH_M, REACH_M), ylim=(-REACH_M, REACH_M), aspect="equal")
     points_m = ego_points(log, frame)

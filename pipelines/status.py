@@ -7,7 +7,7 @@ from typing import Any
 
 from ..models.checks import Check
 from ..models.checks.drift import lidar_share_of
-from ..storage.errors import BadInput, no_such_log
+from ..storage.errors import no_such_log
 from ..storage.ledger import Ledger, Report
 from ..storage.output import MARK, PREVIEW, Output, version_folder
 from ..storage.records import FORMAT_VERSION
@@ -16,7 +16,7 @@ from ..storage.records import FORMAT_VERSION
 def open_output(address: str) -> Output:
     output = Output(address)
     if not output.store.stamp(MARK):
-        raise BadInput(f"{output.store.address}: is not an output of splatlabel")
+        raise output.unpublished()
     return output
 
 

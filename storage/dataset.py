@@ -55,7 +55,7 @@ def _chosen(published: Published, logs: Sequence[str], snapshot: str | None, pin
         shared = torch.distributed.group.WORLD.get_group_store()  # type: ignore[union-attr]
         key = f"splatlabel/{digest(output.store.address, sorted(logs))}"
         current = json.loads(shared.compare_set(key, "", json.dumps(current)))
-    return published.named(current, logs, "what is published")
+    return published.named(current, logs)
 
 
 class DriveDataset(Dataset[Sample]):

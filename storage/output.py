@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote
 
 import pyarrow as pa
 
-from .errors import BadInput, Conflict, reading
+from .errors import BadInput, Conflict, no_such_log, reading
 from .records import Commit, Document, Held, Manifest, Origin, Pin, Version, now
 from .store import FolderStore, open_store
 from .tables import decode_table, encode_table
@@ -77,6 +77,8 @@ class Output:
             Document.load(self.store, MARK)
         except FileNotFoundError:
             self.store.write(MARK, Document().encode())
+        except NotADirectoryError:
+            raise BadInput(f"{self.store.address}: an output is a folder, but a file is in its way") from None
 
     def log_ids(self, folder: str = "manifests") -> list[str]:
         names = self.store.children(folder)
@@ -120,10 +122,20 @@ class Output:
             if manifest and manifest.current:
                 versions.append(self.version(log_id, manifest.current).model_copy(update={"origin": manifest.origin}))
             elif wanted:
-                raise BadInput(f"{self.store.address}: {log_id} is not published here")
+                raise self.unpublished(log_id)
         if not versions:
-            raise BadInput(f"{self.store.address}: nothing is published here")
+            raise self.unpublished()
         return versions
+
+    def unpublished(self, log_id: str | None = None) -> BadInput:
+        """Why this log, or any, has no current version."""
+        address, known = self.store.address, self.log_ids()
+        if not self.store.stamp(MARK):
+            return BadInput(f"{address}: is not an output; name the --out of an earlier `splatlabel label`")
+        if log_id is not None and known and log_id not in known:
+            return no_such_log(address, log_id, known)
+        what = "nothing is" if log_id is None else f"{log_id} is not"
+        return BadInput(f"{address}: {what} published here; see `splatlabel status`")
 
     def uncorrected(self, version: Version) -> Version:
         """The version as the model made it."""

@@ -115,20 +115,23 @@ class Published:
     def versions(self, log_ids: Sequence[str] = (), snapshot: str | None = None) -> list[Version]:
         """Of these logs or of all: the current ones, or those of a snapshot."""
         if snapshot:
-            return self.named(read_snapshot(self.output, snapshot).versions, log_ids, f"the snapshot {snapshot}")
-        return self.named(self.current(log_ids), log_ids, "what is published")
+            return self.named(read_snapshot(self.output, snapshot).versions, log_ids, snapshot)
+        return self.named(self.current(log_ids), log_ids)
 
     def current(self, log_ids: Sequence[str] = ()) -> dict[str, str]:
         """The id of each published log's current version."""
         manifests = self.output.each(self.output.manifest, log_ids or self.output.log_ids())
         return {each.log_id: each.current for each in manifests if each and each.current}
 
-    def named(self, version_ids: Mapping[str, str], log_ids: Sequence[str], among: str) -> list[Version]:
+    def named(
+        self, version_ids: Mapping[str, str], log_ids: Sequence[str], snapshot: str | None = None
+    ) -> list[Version]:
         """In the order of the logs' ids, with the address that each was last read from, and without their files."""
-        if absent := [log_id for log_id in log_ids if log_id not in version_ids]:
-            raise BadInput(f"{self.output.store.address}: {absent[0]} is not in {among}")
-        if not version_ids:
-            raise BadInput(f"{self.output.store.address}: there is no log in {among}; run `splatlabel label` first")
+        absent = next((log_id for log_id in log_ids if log_id not in version_ids), None)
+        if absent is not None or not version_ids:
+            if snapshot:
+                raise BadInput(f"{self.output.store.address}: the snapshot {snapshot} has no log {absent or 'at all'}")
+            raise self.output.unpublished(absent)
 
         def version(log_id: str) -> Version:
             whole, manifest = self.output.version(log_id, version_ids[log_id]), self.output.manifest(log_id)

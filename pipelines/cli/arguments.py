@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from datetime import date
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -22,6 +23,12 @@ def address(text: str) -> str:
     if not text.strip():  # an unset shell variable would otherwise mean the current folder
         raise ArgumentTypeError("is empty")
     return text
+
+
+def local_path(text: str) -> Path:
+    if "://" in text:  # Path would make a folder called `s3:` of it
+        raise ArgumentTypeError("must be a path on this machine")
+    return Path(address(text))
 
 
 def day(text: str) -> date:
@@ -52,7 +59,8 @@ def add_config(parser: ArgumentParser) -> None:
 
 
 def add_denoiser(parser: ArgumentParser) -> None:
-    parser.add_argument("--denoiser", choices=("joint", "boxes-only", "off"), help="default: joint")
+    purpose = "what the network corrects; default: joint, which is boxes and Gaussians"
+    parser.add_argument("--denoiser", choices=("joint", "boxes-only", "off"), help=purpose)
 
 
 def add_inputs(parser: ArgumentParser) -> None:
@@ -62,14 +70,14 @@ def add_inputs(parser: ArgumentParser) -> None:
     add_evidence(parser)
 
 
-def add_evidence(parser: ArgumentParser) -> None:
-    parser.add_argument("--cache", metavar="DIR", help="for 2D detections; default: OUT/cache")
+def add_evidence(parser: ArgumentParser, cache: str = "OUT/cache") -> None:
+    parser.add_argument("--cache", metavar="DIR", help=f"for 2D detections; default: {cache}")
     parser.add_argument("--detections", metavar="COCO.json", help="your own 2D boxes, in place of the detector")
     parser.add_argument("--proposals", metavar="RESULTS", help="your own 3D boxes: a nuScenes submission, or Parquet")
 
 
 def add_out(parser: ArgumentParser) -> None:
-    parser.add_argument("out", type=address, metavar="OUT")
+    parser.add_argument("out", type=address, metavar="OUT", help="what `splatlabel label` wrote: a folder, or s3://...")
 
 
 def add_dry_run(parser: ArgumentParser) -> None:

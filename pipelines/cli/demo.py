@@ -1,18 +1,19 @@
 """`demo`."""
 
+import shlex
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ...storage.errors import BadInput
 from ...storage.store import open_store
-from .arguments import add_denoiser, settings_of
+from .arguments import add_denoiser, local_path, settings_of
 from .label import label_and_report
 
 DEMO_FOLDER = Path("splatlabel-demo")
 
 
 def add_demo(parser: ArgumentParser) -> None:
-    parser.add_argument("--to", type=Path, default=DEMO_FOLDER, metavar="DIR", help="default: %(default)s")
+    parser.add_argument("--to", type=local_path, default=DEMO_FOLDER, metavar="DIR", help="default: %(default)s")
     add_denoiser(parser)
 
 
@@ -23,6 +24,7 @@ def run_demo(args: Namespace) -> int:
     from .console import print_evaluation
 
     source, detections, out = demo_drive(args.to)
+    print("Labeling it. The first run after an install also compiles, which takes up to a minute.", flush=True)
     if status := label_and_report(Request(source, out, settings_of(args), detections=detections, mode="backfill")):
         return status
     print("\nAgainst the simulation's truth:")
@@ -30,6 +32,7 @@ def run_demo(args: Namespace) -> int:
     print_evaluation(evaluate(out, open_store(store.url("evaluation")), tracking=False))
     store.write("result.png", result_picture(out, f"sim-{DEMO_SEED}"))
     print(f"Picture: {store.url('result.png')}")
+    print(f"To see it in 3D and correct it: splatlabel view {shlex.quote(str(args.to / 'out'))}   (or ./run view)")
     return 0
 
 

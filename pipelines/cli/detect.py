@@ -2,15 +2,16 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
 from ...storage.errors import BadInput, redacted
-from .arguments import add_config, add_logs, address, number, settings_of
+from .arguments import add_config, add_logs, address, local_path, number, settings_of
 
 
 def add_detect(parser: ArgumentParser) -> None:
     parser.add_argument("source", type=address, metavar="SOURCE", help="drive logs, which need no labels or LiDAR")
-    parser.add_argument("--weights", type=Path, required=True, metavar="FILE", help="from `splatlabel train detector`")
+    parser.add_argument(
+        "--weights", type=local_path, required=True, metavar="FILE", help="from `splatlabel train detector`"
+    )
     purpose = "a nuScenes submission, which `label --proposals` takes"
     parser.add_argument("--to", type=address, required=True, metavar="RESULTS.json", help=purpose)
     add_logs(parser)

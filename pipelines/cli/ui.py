@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
@@ -35,6 +36,10 @@ def run_ui(args: Namespace) -> int:
 
     if bool(args.source) != bool(args.out):
         raise BadInput("ui: give both SOURCE and --out, or neither for a simulated drive")
+    try:
+        socket.create_server(("127.0.0.1", args.port)).close()
+    except OSError as error:
+        raise BadInput(f"ui: port {args.port}: {os.strerror(error.errno or 0)}; name another with --port") from None
     if not args.source:
         args.source, args.detections, args.out = demo_drive(DEMO_FOLDER)
     names = "source", "out", "cache", "config", "detections", "proposals"
@@ -47,7 +52,9 @@ def run_ui(args: Namespace) -> int:
             raise BadInput(f"{address}: no such file")
     options = {name: getattr(args, name) for name in ("preset", "sensors", "ray") if getattr(args, name)}
     command, variables = _dagster_command(addresses | options, args.port)
-    print(f"Dagster: http://127.0.0.1:{args.port}   (its history is in {variables['DAGSTER_HOME']})", flush=True)
+    print(f"Dagster is starting. In some seconds, open http://127.0.0.1:{args.port}/assets/labels?view=partitions")
+    print("Press Materialize to label logs now, or leave them to the nightly schedule. Ctrl-C ends Dagster.")
+    print(f"Its history is in {variables['DAGSTER_HOME']}", flush=True)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a script's `&` ignores it, and Dagster then ignores SIGTERM too
     os.execve(command[0], command, os.environ | variables)
 
@@ -72,5 +79,7 @@ def _dagster_command(options: Mapping[str, str], port: int) -> tuple[list[str], 
     variables = {f"SPLATLABEL_{name.upper()}": value for name, value in options.items()}
     variables |= {"DAGSTER_HOME": home, "DAGSTER_DISABLE_TELEMETRY": "1"}
     variables["DAGSTER_SENSOR_GRPC_TIMEOUT_SECONDS"] = "900"  # for the first look at a large source
-    address = ["--host", "127.0.0.1", "--port", str(port)]
-    return [sys.executable, "-P", "-m", "dagster", "dev", "-m", DEFINITIONS, "-d", home, *address], variables
+    # `dagster dev` advises `dg dev`, which is a further package. At the level `info`, each sensor reports each look.
+    python = [sys.executable, "-P", "-W", "ignore:Function `dev_command`"]
+    server = ["--host", "127.0.0.1", "--port", str(port), "--log-level", "warning"]
+    return [*python, "-m", "dagster", "dev", "-m", DEFINITIONS, "-d", home, *server], variables

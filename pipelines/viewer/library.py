@@ -8,7 +8,6 @@ from functools import cached_property
 
 from ...models.review.labels import Timeline
 from ...models.scene import Boxes
-from ...storage.errors import BadInput
 from ...storage.output import Output
 from ...storage.sources import open_source
 from ..evaluation.compare import compare
@@ -77,7 +76,7 @@ class Library:
                 reader.submit(read_scene, self._ready[log_id])
                 reader.shutdown(wait=False)
                 return log_id
-        raise BadInput(f"{self.output.store.address}: nothing is published here")
+        raise self.output.unpublished()
 
     def assets(self, review: Review) -> Assets:
         key = review.log_id, review.base.version.version_id

@@ -27,6 +27,8 @@ def open_source(
     for kind in [load_plugin(settings.plugin)] if settings.plugin else [*installed_plugins(), *FORMATS]:
         if source := kind.find(store, sampling, settings):
             return source
+    if Path(store.address).is_file():
+        raise BadInput(f"{store.address}: is a file, but no recording (*.bag, *.mcap, *.db3); unpack an archive first")
     if not store.children():
         raise BadInput(f"{store.address}: no such folder or recording, or it is empty")
     if settings.plugin:

@@ -1,3 +1,4 @@
+import socket
 import subprocess
 import sys
 
@@ -71,3 +72,33 @@ def test_an_unknown_layout_is_named(call, own_archive):
 def test_the_demo_leaves_other_folders_alone(own_archive, capsys):
     assert main(["demo", "--to", str(own_archive)]) == 2
     assert "not a demo's" in capsys.readouterr().err
+
+
+def test_no_command_lists_them(cli):
+    status, text = cli()
+    assert (status, "label the logs of a source" in text) == (2, True)
+
+
+@pytest.mark.parametrize("command", [["status"], ["reconstruct"], ["export", "--format", "kitti", "--to", "unused"]])
+def test_a_wrong_output_or_log_is_named(cli, labelled, command):
+    status, text = cli(*command, labelled / "labels")
+    assert (status, "labels: is not an output; name the --out" in text) == (2, True)
+    status, text = cli(*command, labelled, "--log", "sim2")
+    assert (status, "has no log sim2; the nearest is sim-2" in text) == (2, True)
+
+
+def test_a_file_is_neither_an_output_nor_a_source(call, own_archive):
+    assert "a file is in its way" in call("--out", own_archive.detections)[1]
+    assert "unpack an archive first" in call(source=own_archive.detections)[1]
+
+
+def test_a_local_folder_in_s3_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        main(["demo", "--to", "s3://bucket/demo"])
+    assert "must be a path on this machine" in capsys.readouterr().err
+
+
+def test_the_ui_names_a_port_that_is_taken(cli, archive, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        status, text = cli("ui", archive, "--out", tmp_path, "--port", taken.getsockname()[1])
+    assert (status, "name another with --port" in text) == (2, True)

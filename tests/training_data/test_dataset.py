@@ -121,7 +121,7 @@ def test_lost_and_changed_files_and_mistakes(own_archive, label, tmp_path):
     assert DriveDataset(out, source=moved, classes=["pedestrian"])[1]["labels"].tolist().count(1) == 0
     for options, message in [
         ({}, "if the source has moved"),
-        ({"logs": ["sim-9"]}, "sim-9 is not in"),
+        ({"logs": ["sim-9"]}, "has no log sim-9"),
         ({"snapshot": "none"}, "no such file"),
         ({"source": moved, "cameras": ["CAM_9"]}, "the rig has CAM_1"),
         ({"source": moved, "viewpoints": Viewpoints("fitted")}, "run `splatlabel reconstruct`"),
