@@ -1,10 +1,9 @@
 """`train`, with a subcommand for each model."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from pathlib import Path
 
 from ...models.reference.config import COARSEST_STRIDE, MAX_SIDE_PX
-from .arguments import add_config, add_evidence, add_logs, add_moved_source, add_sensors, address, number
+from .arguments import add_config, add_evidence, add_logs, add_moved_source, add_sensors, address, local_path, number
 
 
 def add_train(parser: ArgumentParser) -> None:
@@ -47,7 +46,9 @@ def run_train(args: Namespace) -> int:
 
 def _add_gaussians(parser: ArgumentParser) -> None:
     parser.add_argument("source", type=address, metavar="SOURCE", help="posed video, with or without LiDAR")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the weights; a cut-off run goes on")
+    parser.add_argument(
+        "--out", type=local_path, required=True, metavar="DIR", help="for the weights; a cut-off run goes on"
+    )
     add_logs(parser)
     add_config(parser)
     add_sensors(parser)
@@ -68,7 +69,9 @@ def image_size(text: str) -> tuple[int, int]:
 
 def _add_detector(parser: ArgumentParser) -> None:
     parser.add_argument("labels", type=address, metavar="OUT", help="what `splatlabel label` wrote")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the weights; a cut-off run goes on")
+    parser.add_argument(
+        "--out", type=local_path, required=True, metavar="DIR", help="for the weights; a cut-off run goes on"
+    )
     add_logs(parser)
     parser.add_argument(
         "--validate", action="append", default=[], metavar="ID", help="a log to score, and not train on"
@@ -91,14 +94,14 @@ def _add_detector(parser: ArgumentParser) -> None:
 
 
 def _add_average(parser: ArgumentParser) -> None:
-    parser.add_argument("tuned", type=Path, metavar="TUNED", help="weights from `train denoiser --start EARLIER`")
-    parser.add_argument("earlier", type=Path, metavar="EARLIER")
+    parser.add_argument("tuned", type=local_path, metavar="TUNED", help="weights from `train denoiser --start EARLIER`")
+    parser.add_argument("earlier", type=local_path, metavar="EARLIER", help="the weights that it started from")
     parser.add_argument("--share", type=number(float, 0, 1), default=0.3, help="of EARLIER; default: %(default)s")
-    parser.add_argument("--to", type=Path, required=True, metavar="FILE", help="for the new weights")
+    parser.add_argument("--to", type=local_path, required=True, metavar="FILE", help="for the new weights")
 
 
 def _add_simulation(parser: ArgumentParser, drives: int, steps: int) -> None:
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the weights")
+    parser.add_argument("--out", type=local_path, required=True, metavar="DIR", help="for the weights")
     parser.add_argument("--drives", type=number(int, 1), default=drives, help="to simulate; default: %(default)s")
     parser.add_argument("--steps", type=number(int, 1), default=steps, help="default: %(default)s")
 
@@ -114,9 +117,11 @@ def _add_denoiser(parser: ArgumentParser) -> None:
     parser.add_argument("--reviewed", type=address, metavar="OUT", help=purpose)
     add_logs(parser)
     add_config(parser)
-    add_evidence(parser)
-    parser.add_argument("--examples", type=Path, metavar="DIR", help="to share between runs; default: OUT/examples")
-    parser.add_argument("--start", type=Path, metavar="WEIGHTS", help="fine-tune these weights, and keep their size")
+    add_evidence(parser, cache="with the examples")
+    parser.add_argument("--examples", type=local_path, metavar="DIR", help="to share between runs; default: in --out")
+    parser.add_argument(
+        "--start", type=local_path, metavar="WEIGHTS", help="fine-tune these weights, and keep their size"
+    )
     sizes = "tiny", "shipped", "small", "base", "paper"
     parser.add_argument("--preset", choices=sizes, default="shipped", help="the model's size; default: %(default)s")
     parser.add_argument("--image-encoder", metavar="MODEL", help="a vision transformer whose features the model reads")

@@ -92,9 +92,10 @@ def test_a_file_is_neither_an_output_nor_a_source(call, own_archive):
     assert "unpack an archive first" in call(source=own_archive.detections)[1]
 
 
-def test_a_local_folder_in_s3_is_refused(capsys):
+@pytest.mark.parametrize("command", [["demo", "--to"], ["train", "lifter", "--out"]])
+def test_a_local_folder_in_s3_is_refused(capsys, command):
     with pytest.raises(SystemExit):
-        main(["demo", "--to", "s3://bucket/demo"])
+        main([*command, "s3://bucket/run"])
     assert "must be a path on this machine" in capsys.readouterr().err
 
 
