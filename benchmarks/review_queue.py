@@ -2,7 +2,7 @@
 
 python benchmarks/review_queue.py OUT [--truth TABLES] [--tracks 20] [--draws 100]
 
-OUT is not changed.
+Cycles in racks are left out, for the annotations do not say whether they are right. OUT is not changed.
 """
 
 from dataclasses import replace
@@ -14,7 +14,7 @@ from splatlabel.models.review import edits
 from splatlabel.models.review.labels import Timeline
 from splatlabel.models.review.overlay import Overlay, Ruling, neighbours
 from splatlabel.models.review.queue import doubts
-from splatlabel.pipelines.evaluation.compare import compare, judge
+from splatlabel.pipelines.evaluation.compare import compare, is_racked, judge
 from splatlabel.pipelines.stages.publish_corrections import Uncorrected
 from splatlabel.storage.output import Output
 
@@ -45,7 +45,8 @@ def measure(output, log_id, truth_address, tracks, draws):
     labels = replace(
         base.labels, frame=Timeline.of(comparison.log).frames_at(base.timeline.times_ns)[base.labels.frame]
     )
-    rulings = {}
+    racked = [name for name, track in labels.tracks().items() if is_racked(track, comparison.racks).mean() > 0.5]
+    labels, rulings = labels[~np.isin(labels.uuid, racked)], {}
     for name, track in labels.tracks().items():
         edit = verdict(track, comparison.truth, labels)
         rulings[name] = Ruling(len(rulings) + 1, edit, neighbours(edit, labels), False)

@@ -91,6 +91,14 @@ def in_view(frame: Frame, centre_world_m: Float[ndarray, "n 3"]) -> Bool[ndarray
     return np.asarray((depth > 0) & (pixels[:, 0] >= 0) & (pixels[:, 0] < image.width))
 
 
+def is_racked(boxes: Boxes, racks: Boxes) -> Bool[ndarray, " n"]:
+    """nuScenes' annotators box a rack, and not the cycles in it."""
+    inside = np.zeros(len(boxes), bool)
+    for frame, centre_m, size_m, yaw_rad in zip(racks.frame, racks.centre_m, racks.size_m, racks.yaw_rad, strict=True):
+        inside |= (np.abs(turn(boxes.centre_m - centre_m, -yaw_rad)) <= size_m / 2).all(axis=1) & (boxes.frame == frame)
+    return np.asarray(inside & np.isin(boxes.category, ["bicycle", "motorcycle"]))
+
+
 def is_scored(comparison: Comparison, boxes: Boxes) -> Bool[ndarray, " n"]:
     """nuScenes' protocol: one of its classes, within that class's range, and no cycle in a rack."""
     from nuscenes.eval.common.config import config_factory
@@ -100,13 +108,7 @@ def is_scored(comparison: Comparison, boxes: Boxes) -> Bool[ndarray, " n"]:
     for index, frame in enumerate(comparison.log.frames):
         here = boxes.frame == index
         scored[here] &= in_view(frame, transform(frame.world_from_ego, boxes.centre_m[here]))
-    racks, is_cycle = comparison.racks, np.isin(boxes.category, ["bicycle", "motorcycle"])
-    for frame_index, centre_m, size_m, yaw_rad in zip(
-        racks.frame, racks.centre_m, racks.size_m, racks.yaw_rad, strict=True
-    ):
-        is_inside = (np.abs(turn(boxes.centre_m - centre_m, -yaw_rad)) <= size_m / 2).all(axis=1)
-        scored &= ~(is_cycle & is_inside & (boxes.frame == frame_index))
-    return np.asarray(scored)
+    return np.asarray(scored & ~is_racked(boxes, comparison.racks))
 
 
 def match(labels: Boxes, truth: Boxes) -> Int[ndarray, " n"]:

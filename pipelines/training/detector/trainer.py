@@ -84,7 +84,7 @@ class Trainer(nn.Module):
         if recipe.compiled:
             self.network.encoder.compile(dynamic=False)
         self.memory = Memory.empty(architecture, recipe.batch * self.clips().turns, device)  # in the order of turns
-        self.register_load_state_dict_pre_hook(_with_all_banks)
+        nn.Module.register_load_state_dict_pre_hook(self, _with_all_banks)
         for name, field in self.memory._asdict().items():
             self.register_buffer(f"memory_{name}", field)
         self.optimisers = _optimisers(self.network, device)
