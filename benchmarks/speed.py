@@ -181,13 +181,14 @@ def fleet(bench: Bench) -> None:
 
 
 def reading(bench: Bench) -> None:
-    bench.read(SCENE, bench.work / "scene")
-    for log in (*SIMULATED, FLEET):
+    for log in ("one frame", *SIMULATED, FLEET):  # the first compiles, and its figures are replaced
         bench.read(log, bench.work / f"{log}, labelled")
+    bench.read(SCENE, bench.work / "scene")
 
 
 def scenes(bench: Bench) -> None:
-    bench.fit("one frame", bench.work / "one frame, labelled")
+    for _ in range(2):  # as in `reading`
+        bench.fit("one frame", bench.work / "one frame, labelled")
     bench.fit(SCENE, bench.work / "scene")
 
 

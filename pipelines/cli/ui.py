@@ -18,6 +18,7 @@ INSTANCE = {
     "telemetry": {"enabled": False},
     "nux": {"enabled": False},
     "concurrency": {"pools": {"granularity": "run", "default_limit": 1}},  # a local Ray takes the whole machine
+    "run_queue": {"dequeue_interval_seconds": 2},  # the machine idles for this long between two runs
     "run_monitoring": {"enabled": True, "max_runtime_seconds": 86_400},  # frees the pool after a power cut
 }
 
