@@ -204,7 +204,7 @@ def test_pieces_cover_a_log_and_do_not_grow_with_it(frames, rate_hz):
         frames=tuple(replace(later(frame, i), images=tuple(later(x, i) for x in frame.images)) for i in range(frames)),
     )
     ends = log.frames[0].timestamp_ns - 1, log.frames[-1].timestamp_ns + 1
-    parts = stretches(log, *ends)
+    parts = stretches(log, *ends, hold_out=None)
     assert [part.from_ns for part in parts] + [ends[1]] == [ends[0]] + [part.until_ns for part in parts]
     assert (len(parts) == 1) == (frames <= 40)
     assert all(0 < sum(len(each.images) for each in part.log.frames) < 500 for part in parts)
