@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from splatlabel.models.reconstruct.assets import View
 from splatlabel.models.render import Camera, Cloud, Rendering, render
 from splatlabel.models.sim import simulate
 from splatlabel.models.sim.teaching import lesson
-from splatlabel.pipelines.demo import save_drives
+from splatlabel.pipelines.demo import DETECTIONS, save_drives
 from splatlabel.pipelines.plan import Plan, Request
 from splatlabel.pipelines.reconstruction import reconstruct
 from splatlabel.pipelines.rendering import Renderer
@@ -33,10 +33,8 @@ from splatlabel.pipelines.training.denoiser.examples import examples_of
 from splatlabel.pipelines.training.denoiser.loop import Schedule, Worker, train
 from transformers import DetrConfig, DetrForObjectDetection, DetrImageProcessor, ResNetConfig
 
-Result = TypeVar("Result")
 
-
-def timed(name: str, work: Callable[[], Result]) -> Result:
+def timed[Result](name: str, work: Callable[[], Result]) -> Result:
     """The second of two runs, so that compiling and warming up are left out."""
     work()
     started = time.perf_counter()
@@ -77,9 +75,11 @@ def labeling(device: torch.device, folder: Path, frames: int, nuscenes: Path | N
     if nuscenes:
         stages = seconds(nuscenes, Settings(), log_ids=["scene-0103"])
     else:
-        boxes = save_drives([simulate(1_000_000, frames, image_width=1600, cameras=6)], source := folder / "source")
+        if not (source := folder / f"{frames}-frames").exists():  # it takes minutes, so it is kept
+            save_drives([simulate(1_000_000, frames, image_width=1600, cameras=6)], unfinished := mkdtemp(dir=folder))
+            Path(unfinished).rename(source)
         looking = seconds(source, load_settings(overrides={"detector": {"model": str(random)}}), until="observe")
-        stages = seconds(source, Settings(), detections=boxes) | {"observe": looking["observe"]}
+        stages = seconds(source, Settings(), detections=str(source / DETECTIONS)) | {"observe": looking["observe"]}
     what = "scene-0103" if nuscenes else "the sum of stages"
     print(f"warm label, {what}: {sum(stages.values()):.1f} s;", *(f"{name} {s:.1f}" for name, s in stages.items()))
 
@@ -132,7 +132,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     is_trial, work = args.device.type == "cpu", args.work / str(time.time_ns())
     parts = {
-        labeling: (work / "labeling", 1 if is_trial else 40, args.nuscenes),
+        labeling: (args.work / "labeling", 1 if is_trial else 40, args.nuscenes),
         denoiser: (4 if is_trial else 40,),
         detector: (work / "detector", 1 if is_trial else 8),
         training: (work / "training", 5 if is_trial else 300),

@@ -1,10 +1,10 @@
 # One image for Dagster's services and Ray's nodes, with or without a GPU. From the repository's root:
 #   docker build --file infra/Dockerfile --tag splatlabel:0.4.0 .
 
-# The toolkit must have the CUDA version that PyTorch's wheels were built for. Only the build needs it.
+# The toolkit must have the major CUDA version that PyTorch's wheels were built for. Only the build needs it.
 FROM nvidia/cuda:13.0.1-devel-ubuntu24.04 AS toolkit
 
-FROM python:3.11-bookworm AS build
+FROM python:3.14-bookworm AS build
 COPY --from=toolkit /usr/local/cuda-13.0 /usr/local/cuda
 ENV PATH=/opt/venv/bin:/usr/local/cuda/bin:$PATH CUDA_HOME=/usr/local/cuda
 COPY infra/constraints.txt /source/constraints.txt
@@ -19,9 +19,10 @@ RUN NVCC_APPEND_FLAGS=-std=c++20 pip install --no-cache-dir --constraint /source
     --no-build-isolation --no-deps --no-binary gsplat gsplat
 
 COPY . /source
-RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[deploy,gpu]"
+RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[deploy,gpu]" \
+    && pip install --no-cache-dir --no-deps --group /source/pyproject.toml:devkit
 
-FROM python:3.11-slim-bookworm
+FROM python:3.14-slim-bookworm
 # Triton, under some of PyTorch's operators, calls a C compiler.
 # hadolint ignore=DL3008
 RUN apt-get update \

@@ -50,7 +50,7 @@ def turn(vectors: Float[ndarray, "*n d"], yaw_rad: Float[ndarray, "*n"] | float)
 def angle_of(vectors: Float[ndarray, "*n d"]) -> Float[ndarray, "*n"]:
     """Of 2D or 3D vectors, about z from the x axis.
 
-    The copies make it repeatable: NumPy 1.26 rounds a strided column differently if the result lands just behind it.
+    The copies make it repeatable: with AVX-512, NumPy can round a strided column by where the result lands.
     """
     return np.asarray(np.arctan2(vectors[..., 1].copy(), vectors[..., 0].copy()))
 

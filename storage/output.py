@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
@@ -14,9 +14,6 @@ from .errors import BadInput, Conflict, no_such_log, reading
 from .records import Commit, Document, Held, Manifest, Origin, Pin, Version, now
 from .store import FolderStore, open_store
 from .tables import decode_table, encode_table
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 TABLES = ("labels", "review", "frames")
 MAX_NAME_LENGTH = 200  # file systems take 255 bytes
@@ -64,7 +61,7 @@ class Output:
     def __init__(self, address: str | Path) -> None:
         self.store = open_store(address)
 
-    def each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    def each[Item, Result](self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """Side by side in S3, where the time goes into waiting."""
         if isinstance(self.store, FolderStore):
             return list(map(function, items))

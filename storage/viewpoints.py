@@ -62,7 +62,8 @@ class Viewpoints:
     def draw(self, sample: Sample, labelled: LabelledLog, out: str, epoch: int) -> Sample:
         """A camera that is not valid stays black, and all unseen."""
         rng = np.random.default_rng(int(digest(self.seed, epoch, sample["log_id"], sample["timestamp_ns"]), 16))
-        change = self.rigs.draw(rng) if isinstance(self.rigs, RigRange) else self.rigs[rng.integers(len(self.rigs))]
+        rigs = self.rigs
+        change = rigs.draw(rng) if isinstance(rigs, RigRange) else rigs[int(rng.integers(len(rigs)))]
         poses, valid, images = change.apply(sample["ego_from_camera"].numpy()), sample["camera_valid"], sample["images"]
         blank = torch.zeros(images[:, 0].shape)
         views = Views(torch.zeros_like(images), blank == 0, blank)

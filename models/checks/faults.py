@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -11,11 +10,9 @@ from ..drive import Capture, DriveLog
 from ..geometry import pose_from
 from .trajectory import Trajectory
 
-Taken = TypeVar("Taken", bound=Capture)
-
 
 def _changed(log: DriveLog, sensors: Collection[str], change: Callable[[Capture], dict]) -> DriveLog:
-    def changed(captures: tuple[Taken, ...]) -> tuple[Taken, ...]:
+    def changed[Taken: Capture](captures: tuple[Taken, ...]) -> tuple[Taken, ...]:
         return tuple(replace(each, **change(each)) if each.sensor in sensors else each for each in captures)
 
     frames = (replace(frame, images=changed(frame.images), sweeps=changed(frame.sweeps)) for frame in log.frames)

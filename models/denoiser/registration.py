@@ -131,7 +131,7 @@ class _Site:
         centre, size, yaw = turn(settled[:, :3] - self.middle, -self.yaw), settled[:, 3:6], settled[:, 6] - self.yaw
         free = containment(self.points * [1, 1, 0], centre, size + _MARGIN_M, yaw).owner < 0
         barred = self.bare | (containment(self.grid, centre, size, yaw).owner >= 0)
-        if (taken := (free.sum(), barred.sum())) not in self._found:
+        if (taken := (int(free.sum()), int(barred.sum()))) not in self._found:
             self._found[taken] = self._search(free, barred)
         return self._found[taken]
 

@@ -24,7 +24,7 @@ def shifted_views(
     """Photos' views moved sideways, to places that are not in or behind something that stands there."""
     rng, obstacles = np.random.default_rng(0), KDTree(cloud, balanced_tree=False)
     found: list[tuple[Photo, View]] = []
-    for index in np.resize(rng.permutation(len(photos)), count * _TRIES):
+    for index in np.resize(rng.permutation(len(photos)), count * _TRIES).tolist():
         view = photos[index].view
         offset = route.ego_at(view.time_ns)[:3, 1] * rng.uniform(*_SHIFT_M) * rng.choice([-1, 1])
         way = view.scene_from_camera[:3, 3] + np.linspace(0.3, 1, 4)[:, None] * offset
@@ -36,7 +36,7 @@ def shifted_views(
 def moving_mask(view: View, motion: Motion, least_score: float = 0.0) -> ndarray:
     """The pixels within the 2D boxes of the objects that move, and have this score at the time."""
     mask, (centre, rotation) = np.zeros((view.height, view.width), bool), motion.boxes(view.time_ns)
-    for index in np.flatnonzero(motion.present(view.time_ns)):
+    for index in np.flatnonzero(motion.present(view.time_ns)).tolist():
         track = motion.tracks[index]
         score = track.score[np.abs(motion.times_ns[track.frame] - view.time_ns).argmin()]
         if not is_still(track) and score >= least_score:

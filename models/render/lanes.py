@@ -6,7 +6,7 @@ CPUs with narrower registers.
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from llvmlite import ir
 from numba import njit, types
@@ -19,10 +19,7 @@ _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(
 _FAST = ("contract", "nnan", "nsz")
 
 
-Function = TypeVar("Function")
-
-
-def inline(function: Function) -> Function:
+def inline[Function](function: Function) -> Function:
     return cast(Function, njit(forceinline=True, fastmath=True, error_model="numpy")(function))
 
 

@@ -114,7 +114,7 @@ class SimulatedDrive:
         centre = transform(ego_from_world, bodies.base_m + world.size_m * [0, 0, 0.5])
         body = np.flatnonzero((world.category >= 0) & (np.hypot(*centre[:, :2].T) < _TRUTH_RANGE_M))
         velocity = world.velocity_mps(time_s)[body] @ ego_from_world[:2, :2].T
-        attribute = [self._attribute(*pair) for pair in zip(body, np.hypot(*velocity.T), strict=True)]
+        attribute = [self._attribute(*pair) for pair in zip(body.tolist(), np.hypot(*velocity.T), strict=True)]
         boxes = Boxes.of(
             np.full(len(body), index),
             np.array(tax.CLASSES)[world.category[body]],

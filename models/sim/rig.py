@@ -59,14 +59,14 @@ def _lidar(rng: Generator, roof_m: float) -> Lidar:
         rng.uniform(70, 110),
         rng.uniform(0.01, 0.035),
         rng.lognormal(0.35, 0.6),
-        rng.choice([0.0, 0.1]),
+        float(rng.choice([0.0, 0.1])),
     )
 
 
 def random_rig(rng: Generator, cameras: int | None, image_width: int | None) -> Rig:
     count, width = int(rng.choice([1, 3, 5, 6, 7], p=[0.16, 0.08, 0.1, 0.56, 0.1])), int(rng.choice([1280, 1600, 1920]))
     count, width = cameras or count, image_width or width
-    ego_height = rng.choice([0.0, 0.0, 0.35, 0.93])
+    ego_height = float(rng.choice([0.0, 0.0, 0.35, 0.93]))
     roof = rng.uniform(1.45, 1.65 if rng.random() < 0.7 else 2.1)
     height = round(width * rng.choice([0.5625, 0.5625, 0.66, 0.32]))
     spacing = 2 * np.pi / max(count, 6)

@@ -103,7 +103,7 @@ def car(rng: Generator, small_share: float) -> Shape:
 
 def truck(rng: Generator) -> Shape:
     if rng.random() < 0.4:
-        shape = _light_vehicle(rng, TRUCK, rng.choice(["pickup", "high van"], p=[0.75, 0.25]))
+        shape = _light_vehicle(rng, TRUCK, str(rng.choice(["pickup", "high van"], p=[0.75, 0.25])))
         shape.looks_like = CAR
         return shape
     scale = rng.beta(1.5, 2.0)
@@ -116,14 +116,16 @@ def truck(rng: Generator) -> Shape:
     shape.add((cab[0], cab[1] - 0.3), width - 0.25, (cab_height - 0.15, cab_height), paint)
     shape.add((0.2 - nose, cab[0]), 1.1, (0.45, deck), RUBBER)
     top = cab_height + rng.uniform(0.1, 1.0) if rng.random() < 0.6 else deck + rng.uniform(0.2, 1.4)
-    shape.add((-nose, cab[0] - 0.15), width, (deck, top), _paint(rng), side=rng.choice([0, 0, 0, 0.4]))
+    shape.add((-nose, cab[0] - 0.15), width, (deck, top), _paint(rng), side=float(rng.choice([0, 0, 0, 0.4])))
     shape.add_wheels([nose - 1.1, 0.25 * length - nose], width - 0.05, 0.36 + 0.16 * scale)
     return shape.labelled(rng, [length, width, max(top, cab_height)], [0.15, 0.2, 0.1])
 
 
 def bus(rng: Generator) -> Shape:
     length = rng.uniform(10.0, 13.5) if rng.random() < 0.8 else rng.uniform(6.8, 9.0)
-    width, height = (2.55, rng.choice([3.1, 3.3, 3.6, 4.3], p=[0.4, 0.3, 0.2, 0.1])) if length > 9 else (2.25, 2.8)
+    width, height = (
+        (2.55, float(rng.choice([3.1, 3.3, 3.6, 4.3], p=[0.4, 0.3, 0.2, 0.1]))) if length > 9 else (2.25, 2.8)
+    )
     shape, paint, nose = Shape(BUS), _paint(rng), length / 2
     shape.add((-nose, nose), width, (0.3, 1.35), paint, bevel=0.15)
     shape.add(
@@ -211,7 +213,7 @@ def block(rng: Generator, length_m: float, width_m: float, height_m: float, clea
 
 def doorway(rng: Generator) -> Shape:
     """A pillar, drainpipe, poster or shop dummy against a wall."""
-    shape = block(rng, rng.uniform(0.2, 0.8), rng.uniform(0.1, 0.45), rng.choice([rng.uniform(1.0, 2.0), 4.0]))
+    shape = block(rng, rng.uniform(0.2, 0.8), rng.uniform(0.1, 0.45), float(rng.choice([rng.uniform(1.0, 2.0), 4.0])))
     shape.looks_like = PEDESTRIAN
     return shape
 
@@ -227,9 +229,8 @@ def shrub(rng: Generator, length_m: float, width_m: float, height_m: float) -> S
 def furniture(rng: Generator) -> Shape:
     """One of the small things that line a street."""
     shape, paint, u = Shape(looks_like=PEDESTRIAN), _paint(rng), rng.uniform
-    kind = rng.choice(
-        ["tree", "pole", "sign", "post", "bin", "bench", "cone", "shrub", "skip", "shelter"], p=_FURNITURE
-    )
+    kinds = "tree", "pole", "sign", "post", "bin", "bench", "cone", "shrub", "skip", "shelter"
+    kind = str(rng.choice(kinds, p=_FURNITURE))
     if kind in ("tree", "pole", "sign", "post"):
         radius, height = {
             "tree": (u(0.07, 0.3), u(2.0, 4.0)),
@@ -258,7 +259,7 @@ def furniture(rng: Generator) -> Shape:
         return shrub(rng, u(0.8, 4.5), u(0.7, 2.0), u(0.6, 2.0))
     else:
         shape = block(rng, u(1.6, 6), u(1.0, 2.4), u(1.1, 2.7), clear=0.6 * (kind == "shelter"))
-        shape.looks_like = rng.choice([CAR, TRUCK, BUS], p=[0.4, 0.45, 0.15])
+        shape.looks_like = int(rng.choice([CAR, TRUCK, BUS], p=[0.4, 0.45, 0.15]))
     return shape
 
 

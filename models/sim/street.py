@@ -148,7 +148,7 @@ class _Builder:
             along = self.span_m[0] - travel[-1] * (flow > 0) * (index != self.ego_lane)
             while (along := along + 6.5 + rng.exponential(gap_m)) < self.span_m[1] + travel[-1] * (flow < 0):
                 own = np.interp(self.times_s - u(0, 1), self.times_s, travel) + travel[0] * np.minimum(self.times_s, 0)
-                aside = rng.choice([0, 0, 0, 0, 0, -3.3, 3.3]) * (len(self.flow) > 2)
+                aside = float(rng.choice([0, 0, 0, 0, 0, -3.3, 3.3])) * (len(self.flow) > 2)
                 change = aside / (1 + np.exp(np.clip((rng.choice(own) - own) / 7, -30, 30)))
                 drift = np.arctan2(np.gradient(change), flow * np.gradient(own) + flow * 1e-6)
                 left = lane + rng.normal(0, 0.25) + change
@@ -202,7 +202,7 @@ class _Builder:
         rng, u, kerb, bay = self.rng, self.rng.uniform, self.kerbs_m[side], self.bays_m[side]
         facing = np.pi * (self.flow[0 if side < 0 else -1] < 0)
         if bay > 2:
-            yaw = facing if bay < 3 else side * rng.choice([np.pi / 2, np.pi / 3])
+            yaw = facing if bay < 3 else side * float(rng.choice([np.pi / 2, np.pi / 3]))
             self.parking_row((self.span_m[0], side * (kerb - bay / 2)), 0.0, np.ptp(self.span_m), yaw, u(0.25, 1.0))
         if self.terrain.crossing_at_m < 1e4:
             for across in (-1, 1):
@@ -221,9 +221,11 @@ class _Builder:
             along += length
         for along in self.stations(u(2.5, 9)):
             left = kerb + (u(0.3, 1.0) if rng.random() < 0.6 else u(1.0, pavement + 8))
-            self.place(shapes.furniture(rng), self.path(along, side * left, rng.choice([0, 0, np.pi / 2, u(0, 3)])))
+            self.place(
+                shapes.furniture(rng), self.path(along, side * left, float(rng.choice([0, 0, np.pi / 2, u(0, 3)])))
+            )
         for along in self.stations(16 / self.rare_share):
-            kind = rng.choice([tax.BICYCLE, tax.MOTORCYCLE])
+            kind = int(rng.choice([tax.BICYCLE, tax.MOTORCYCLE]))
             yaw = rng.integers(4) * np.pi / 2
             left = kerb + u(0.8, pavement)
             for k in range(rng.choice([1, 1, 1, 1, 2, 3])):
@@ -235,7 +237,7 @@ class _Builder:
     def plot(self, side: int, start_m: float, length_m: float, front_m: float) -> None:
         """What lies behind the pavement: a building, a car park or a green, perhaps with a fence or hedge."""
         rng, u, middle = self.rng, self.rng.uniform, start_m + length_m / 2
-        kind = rng.choice(["building", "car park", "green"], p=[0.5, 0.3, 0.2])
+        kind = str(rng.choice(["building", "car park", "green"], p=[0.5, 0.3, 0.2]))
         depth = {"building": rng.exponential(2.0), "car park": u(6.5, 32), "green": u(8, 30)}[kind]
         if depth > 2 and rng.random() < 0.55:
             edge = [
@@ -262,7 +264,7 @@ class _Builder:
 
     def people(self, side: int, kerb_m: float, pavement_m: float) -> None:
         rng, u = self.rng, self.rng.uniform
-        for along in self.stations(rng.choice([7, 14, 30, 100])):
+        for along in self.stations(int(rng.choice([7, 14, 30, 100]))):
             kind = rng.choice(["along", "standing", "across", "wandering"], p=[0.52, 0.24, 0.12, 0.12])
             yaw = rng.integers(2) * np.pi + rng.normal(0, 0.04) + np.pi / 2 * (kind == "across")
             if kind == "across" and self.terrain.crossing_at_m < 1e4:
@@ -271,7 +273,7 @@ class _Builder:
             if kind == "wandering":
                 yaw, bend = u(0, 7), u(-2, 2)
             else:
-                bend = rng.choice([0, 0, u(-0.3, 0.3), u(-0.3, 0.3), u(-1.6, 1.6)])
+                bend = float(rng.choice([0, 0, u(-0.3, 0.3), u(-0.3, 0.3), u(-1.6, 1.6)]))
             speed = rng.normal(1.33, 0.22) if rng.random() < 0.96 else u(2, 3.3)
             travel = self.travel(speed, 0.15) * (kind != "standing")
             lead = self.steered(along, side * (kerb_m + u(0.5, pavement_m)), yaw, travel, bend, u(1, 5))

@@ -101,7 +101,7 @@ def _as_annotated(truth: Boxes, rng: Generator) -> Boxes:
 
 def lesson(seed: int) -> Lesson:
     rng = np.random.default_rng([seed, 1])
-    rate_hz = rng.choice([1.0, 2.0, 5.0, 10.0], p=[0.03, 0.67, 0.15, 0.15])
+    rate_hz = float(rng.choice([1.0, 2.0, 5.0, 10.0], p=[0.03, 0.67, 0.15, 0.15]))
     lidar = rng.choice(
         ["absent", "fails", "works"], p=[_WITHOUT_LIDAR, _LIDAR_FAILS, 1 - _WITHOUT_LIDAR - _LIDAR_FAILS]
     )

@@ -179,7 +179,7 @@ class Surround:
             left, top, width, height = cv2.boundingRect(is_own := (found == number).view(np.uint8))
             if width:
                 part = np.s_[top : top + height, left : left + width]
-                colours = cv2.remap(self.pixels[source], place[part], None, cv2.INTER_CUBIC, None, cv2.BORDER_REPLICATE)  # type: ignore[call-overload]
+                colours = cv2.remap(self.pixels[source], place[part], None, cv2.INTER_CUBIC, None, cv2.BORDER_REPLICATE)
                 np.copyto(picture[part], colours, where=is_own[part][..., None].view(bool))
         is_unseen = found < 0
         if is_unseen.any():

@@ -16,6 +16,7 @@ from typing import Any
 from ...storage.errors import BadInput, redacted
 
 EXIT_STATUS = "Exit status: 0 all logs done, 1 some failed or were held back (the rest are published), 2 wrong usage."
+INSTALL_DEVKIT = "pip install --no-deps nuscenes-devkit==1.2.0"  # pyproject.toml says why it is no dependency
 COMMANDS = (  # name, module and purpose
     ("demo", "demo", "label and score a simulated drive; needs no data or network"),
     ("label", "label", "label the logs of a source"),
@@ -84,6 +85,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (BadInput, OSError) as error:
         print(f"splatlabel: {redacted(error)}", file=sys.stderr)
         return 2 if isinstance(error, BadInput) else 1
+    except ModuleNotFoundError as error:
+        if error.name != "nuscenes":
+            raise
+        print(f"splatlabel: this command needs nuScenes' devkit: {INSTALL_DEVKIT}", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         print("splatlabel: interrupted; what was published stays, and a rerun goes on from there", file=sys.stderr)
         return 130

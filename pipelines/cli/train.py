@@ -112,6 +112,9 @@ def _add_lifter(parser: ArgumentParser) -> None:
 
 def _add_denoiser(parser: ArgumentParser) -> None:
     _add_simulation(parser, drives=460, steps=8000)
+    # The lifter's drives have seeds from 0, and the benchmarks' from a million.
+    purpose = "the first drive's, so that a fine-tune can have new ones; default: %(default)s"
+    parser.add_argument("--seed", type=number(int, 0, 2**32), default=1000, help=purpose)
     parser.add_argument("--source", type=address, help="annotated logs in the nuScenes layout, in place of simulation")
     purpose = "with --source: take the truth from the logs signed off in this output"
     parser.add_argument("--reviewed", type=address, metavar="OUT", help=purpose)

@@ -32,7 +32,7 @@ def _in_camera(frame: Frame, pictures: dict[str, PIL.Image.Image], corners_m: nd
     _, path, pixels = min(views, key=lambda view: view[0])
     side_px = min(max(1.5 * np.ptp(pixels, axis=0).max(), MIN_CROP_PX), 2 * pictures[path].width)
     corner = (pixels.min(axis=0) + pixels.max(axis=0) - side_px) / 2
-    tile = pictures[path].crop((*corner, *(corner + side_px))).resize((SIDE_PX, SIDE_PX))
+    tile = pictures[path].crop(np.append(corner, corner + side_px).tolist()).resize((SIDE_PX, SIDE_PX))
     for edge in BOX_EDGES:
         Draw(tile).line(((pixels[list(edge)] - corner) * SIDE_PX / side_px).ravel().tolist(), ACCEPTED)
     return tile

@@ -152,7 +152,7 @@ class LogTest:
         megapixels = (scene.version.fit or {})["megapixels"]
         for photo in take_photos(log, route, megapixels, self.renderer.device, unhidden=False):
             if (key := (photo.view.camera, photo.view.time_ns)) in kinds:
-                self.add(kinds[key], photo, key in samples, rng.choice([-1, 1]))
+                self.add(kinds[key], photo, key in samples, int(rng.choice([-1, 1])))
 
     def figures(self) -> dict[str, dict[str, float | None]]:
         def ratio(pairs: list[Any]) -> float | None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from socket import gethostname
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from numpy import ndarray
@@ -43,12 +43,11 @@ from .recipe import Detecting, Recipe, making_of, resolve_models
 if TYPE_CHECKING:
     from ...models.denoiser import Denoiser
 
-Item = TypeVar("Item")
-Stage = Generator[Progress, None, Item]
+type Stage[Item] = Generator[Progress, None, Item]
 REPORT_EVERY_S = 0.2
 
 
-def counted(progress: Progress, items: Iterable[Item]) -> Stage[list[Item]]:
+def counted[Item](progress: Progress, items: Iterable[Item]) -> Stage[list[Item]]:
     """Collect the items, and say now and then how many there are so far."""
     yield progress
     collected, reported = [], time.monotonic()
@@ -60,7 +59,7 @@ def counted(progress: Progress, items: Iterable[Item]) -> Stage[list[Item]]:
     return collected
 
 
-def finished(stage: Stage[Item]) -> Item:
+def finished[Item](stage: Stage[Item]) -> Item:
     """A stage's result, without its progress."""
     while True:
         try:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from ...storage.output import Output
 from ...storage.removal import erase
@@ -17,8 +17,6 @@ from .task import READING, Event, Outcome, Task, failure
 
 if TYPE_CHECKING:
     import torch
-
-Kept = TypeVar("Kept")
 
 
 class Host:
@@ -42,7 +40,7 @@ class Host:
         """For files that must outlast a task. It goes when the host does."""
         return self._resources.enter_context(scratch_folder())
 
-    def kept(self, key: Hashable, load: Callable[[], Kept]) -> Kept:
+    def kept[Kept](self, key: Hashable, load: Callable[[], Kept]) -> Kept:
         """Loaded when first needed, and once."""
         with self._loading:
             if key not in self._kept:

@@ -108,7 +108,7 @@ def _photo(replay: Replay, box: Marks, image: Image, corners_px: ndarray) -> PIL
     tile = PIL.Image.new("RGB", TILE_PX)
     with suppress(BadInput, OSError):
         whole = replay.picture(int(box.frame[0]), image.sensor, image.width)
-        tile = whole.crop((*start, *end)).resize(TILE_PX, PIL.Image.Resampling.BICUBIC)
+        tile = whole.crop(np.append(start, end).tolist()).resize(TILE_PX, PIL.Image.Resampling.BICUBIC)
     edges_px, is_ahead = projected_edges(replay.log.frames[box.frame[0]], image, box.edges_m)
     _draw(tile, (edges_px - start) * TILE_PX / (end - start), is_ahead, box)
     return _caption(tile, f"frame {box.frame[0]}")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -23,9 +23,6 @@ from ..records import Version
 from ..sources.base import EncodedSensors
 from ..store import FolderStore
 from .destination import WRITERS, Destination, File, Record
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 ONE_IN_VAL = 5
 _DEPTH_PIXELS = 30_000
@@ -63,7 +60,7 @@ def held_out(log_ids: Sequence[str], chosen: Sequence[str]) -> set[str]:
     return val if 0 < len(val) < len(log_ids) else set(sorted(log_ids, key=digest)[1:2])
 
 
-def in_turn(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+def in_turn[Item, Result](work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
     """Side by side, but only a few at a time: results are large."""
     with ThreadPoolExecutor(WRITERS) as pool:
         for start in range(0, len(items), WRITERS):

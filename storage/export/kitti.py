@@ -213,7 +213,7 @@ class Kitti(Format):
                 ignored.append((-1, DONT_CARE.format(outline), DONT_CARE.format(outline)))
                 continue
             cut, occluded = 1 - areas[i] / whole_areas[i], sum(visible[i] < share for share in OCCLUSION_SHARES)
-            bottom_m, kind = centre_m[i] + [0, height / 2, 0], self._type(boxes, i)
+            bottom_m, kind = centre_m[i] + [0, height / 2, 0], self._type(boxes, int(i))
             box = _numbers([height, width, length, *bottom_m, rotation[i]], ".4f")
             rest = f"{occluded} {alpha[i]:.4f} {outline} {box}"
             level = int(cut > 0.005) + int(cut > 0.5)

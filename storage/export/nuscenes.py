@@ -24,7 +24,7 @@ from ..sources.base import day_of
 from ..sources.nuscenes import NuScenesSource
 from ..sources.nuscenes_boxes import rows_from_boxes
 from ..store import open_store
-from .base import Format, Item, Result, in_turn, merged_points, named_boxes, original, sightings
+from .base import Format, in_turn, merged_points, named_boxes, original, sightings
 from .destination import File, Record
 from .nuscenes_writer import (
     BLANK_MAP,
@@ -110,7 +110,7 @@ class NuScenes(Format):
             made.images.append(replace(image, sensor=named[image.sensor], path=key))
         return made
 
-    def each_frame(self, work: Callable[[Item], Result], indices: Sequence[Item]) -> Iterator[Result]:
+    def each_frame[Item, Result](self, work: Callable[[Item], Result], indices: Sequence[Item]) -> Iterator[Result]:
         return in_turn(work, indices)
 
     def laid_out(self, log: DriveLog) -> DriveLog:

@@ -27,7 +27,7 @@ from ..images import encode_image
 from ..published import LabelledLog, Published
 from ..records import Version
 from ..scenes.stored import StoredScene
-from .base import Item, Options, Result
+from .base import Options
 from .destination import File, Record
 from .nuscenes import NuScenes, Pictures, file_key
 
@@ -119,7 +119,7 @@ class Rerig(NuScenes):
         view = View(name, image.timestamp_ns, pose, image.intrinsics, image.width, image.height)
         return self.photographer(frame).shoot(view, is_own)
 
-    def each_frame(self, work: Callable[[Item], Result], indices: Sequence[Item]) -> Iterator[Result]:
+    def each_frame[Item, Result](self, work: Callable[[Item], Result], indices: Sequence[Item]) -> Iterator[Result]:
         return map(work, indices)
 
     def pictures(self, labelled: LabelledLog, index: int, named: Mapping[str, str], points_m: ndarray) -> Pictures:

@@ -38,7 +38,7 @@ def save_scene(store: Store, key: str, raw: RawScene) -> int:
     arrays["about"] = np.array(json.dumps(about | {"tracks": list(map(int, splats.objects))}))
     arrays |= {"origin_m": splats.origin_m, "scene_from_ego": splats.scene_from_ego}
     buffer = io.BytesIO()
-    np.savez(buffer, **arrays)
+    np.savez(buffer, allow_pickle=False, **arrays)
     store.write(key, buffer.getvalue())
     return buffer.tell()
 

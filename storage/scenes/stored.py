@@ -4,7 +4,6 @@ import io
 import posixpath
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 import PIL.Image
@@ -25,9 +24,6 @@ from .spz import encode_spz
 FITTED = "fitted"
 SLACK_NS = 100_000_000  # a view may lie this far outside the captures' times
 _NOTHING = Gaussians(*(np.zeros((0, *shape), np.float32) for shape in ((3,), (3,), (4,), (), (3,))))
-
-
-Content = TypeVar("Content")
 
 
 def _finite(values: object, *shape: int) -> ndarray:
@@ -78,7 +74,7 @@ class StoredScene:
     def _address(self, name: str) -> str:
         return self.output.store.url(f"{self.folder}/{name}")
 
-    def _decoded(self, name: str, decode: Callable[[bytes], Content]) -> Content:
+    def _decoded[Content](self, name: str, decode: Callable[[bytes], Content]) -> Content:
         with reading(self._address(name)):
             return decode(self.output.store.read(f"{self.folder}/{name}"))
 

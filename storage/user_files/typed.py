@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from difflib import get_close_matches
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -28,9 +28,6 @@ class Section(Options):
             nearest = get_close_matches(str(name).lower(), cls.model_fields, 1, 0)[0]
             raise ValueError(f"{name} is not a setting; the nearest is {nearest}")
         return {name: value for name, value in given.items() if value is not None}
-
-
-Typed = TypeVar("Typed", bound=Section)
 
 
 class TextLoader(yaml.BaseLoader):
@@ -62,7 +59,7 @@ def read_yaml(store: Store, key: str, name: object) -> dict[str, Any]:
     return content
 
 
-def read_typed(kind: type[Typed], store: Store, key: str, name: object, advice: str = "") -> Typed:
+def read_typed[Typed: Section](kind: type[Typed], store: Store, key: str, name: object, advice: str = "") -> Typed:
     """`advice` follows what is wrong with its values."""
     try:
         return kind.model_validate(read_yaml(store, key, name))

@@ -1,6 +1,7 @@
 import socket
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from splatlabel.pipelines.cli import main
@@ -103,3 +104,21 @@ def test_the_ui_names_a_port_that_is_taken(cli, archive, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         status, text = cli("ui", archive, "--out", tmp_path, "--port", taken.getsockname()[1])
     assert (status, "name another with --port" in text) == (2, True)
+
+
+def test_without_the_devkit_a_command_says_how_to_get_it(labelled):
+    without = """
+import sys
+from splatlabel.pipelines.cli import main
+
+class Absent:
+    def find_spec(name, *_):
+        if name == "nuscenes":
+            raise ModuleNotFoundError(name=name)
+
+sys.meta_path.insert(0, Absent)
+sys.exit(main())
+"""
+    done = subprocess.run([sys.executable, "-c", without, "evaluate", labelled], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert f"pip install --no-deps nuscenes-devkit=={version('nuscenes-devkit')}" in done.stderr

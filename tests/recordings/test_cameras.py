@@ -173,9 +173,11 @@ def test_cached_detections_follow_the_calibration(one, played):
 
 @pytest.mark.parametrize("is_rectified", [False, True])
 def test_a_stereo_pair_in_one_frame(is_rectified, one, played):
-    distortion, baseline = np.array(LENSES["plumb_bob"][1]), np.array([-0.3, 0.01, 0.02])
+    distortion, baseline = np.array(LENSES["plumb_bob"][1]), np.array([[-0.3, 0.01, 0.02]])
     right_from_left = Rotation.from_rotvec([0.01, 0.03, -0.02]).as_matrix()
-    turns_and_projections = cv2.stereoRectify(K, distortion, K, distortion, (WIDTH, HEIGHT), right_from_left, baseline)
+    turns_and_projections = cv2.stereoRectify(
+        K, distortion, K, distortion, (WIDTH, HEIGHT), right_from_left, baseline.T
+    )
     tape, point = one, np.array([[1.0, 0.5, 6.0]])
     for index, side in enumerate(("left", "right")):
         turn, projection = turns_and_projections[index], turns_and_projections[index + 2]

@@ -52,6 +52,7 @@ def feed(examples: Examples, size: int, seed: list[int], device: torch.device) -
     """A CPU gets windows of like length together, which saves padding. A GPU gets mixed ones, from other processes."""
     on_gpu = device.type == "cuda"
     packers = min(torch.get_num_threads(), _MOST_PACKERS) if on_gpu else 0
-    loader = DataLoader(_Stream(examples, size, seed, not on_gpu), None, num_workers=packers, pin_memory=on_gpu)
+    stream, context = _Stream(examples, size, seed, not on_gpu), "fork" if on_gpu else None  # no copy of the examples
+    loader = DataLoader(stream, None, num_workers=packers, pin_memory=on_gpu, multiprocessing_context=context)
     for batch, target, bodies in loader:
         yield batch.to(device), target.to(device), bodies.to(device, non_blocking=True)

@@ -23,8 +23,6 @@ from .examples import Examples
 from .lessons import image_encoder, simulate_examples, source_examples
 from .loop import Schedule, Worker, train
 
-# The lifter's drives have seeds from 0, and the benchmarks' from a million.
-_FIRST_SEED = 1000
 _DRAFTER_SHARE = 0.12  # of the drives and of the steps
 
 
@@ -67,7 +65,7 @@ def _fit(args: Namespace, files: list[Path], architecture: Architecture, schedul
 
 def _simulated(args: Namespace, architecture: Architecture, schedule: Schedule, examples: Path) -> list[Path]:
     """A short first run gives the drafter, whose half-finished slots the remaining drives' examples include."""
-    seeds, encoder = range(_FIRST_SEED, _FIRST_SEED + args.drives), architecture.image_encoder
+    seeds, encoder = range(args.seed, args.seed + args.drives), architecture.image_encoder
     first, drafter = seeds[: max(round(len(seeds) * _DRAFTER_SHARE), 1)], examples / "drafter" / WEIGHTS_FILE
     files = list(track(simulate_examples(examples, first, None, encoder), "Simulating", len(first)))
     if args.start and architecture.joint:

@@ -82,7 +82,8 @@ class Trainer:
 
     def step(self, number: int, rate: float) -> dict[str, float]:
         rng = np.random.default_rng(number)
-        parts = losses(self.network, *self.lesson(self.images[rng.integers(len(self.images))]), RigRange().draw(rng))
+        image = self.images[int(rng.integers(len(self.images)))]
+        parts = losses(self.network, *self.lesson(image), RigRange().draw(rng))
         torch.stack(list(parts.values())).sum().backward()
         nn.utils.clip_grad_norm_(self.network.head.parameters(), 1.0, error_if_nonfinite=True)
         self.optimiser.param_groups[0]["lr"] = rate

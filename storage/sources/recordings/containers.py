@@ -6,6 +6,7 @@ import sqlite3
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from compression import zstd
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,7 +14,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import lz4.frame
-import zstandard
 from mcap import records
 from mcap.stream_reader import StreamReader, breakup_chunk
 from rosbags.rosbag1 import Reader
@@ -50,7 +50,7 @@ class Message(NamedTuple):
 def _inflate(compression: str, data: bytes) -> bytes:
     """The libraries' own calls would unpack a chunk of any size."""
     if compression == "zstd":
-        data = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read(MAX_CHUNK_BYTES + 1)
+        data = zstd.ZstdFile(io.BytesIO(data)).read(MAX_CHUNK_BYTES + 1)
     elif compression == "lz4":
         data = lz4.frame.LZ4FrameDecompressor().decompress(data, MAX_CHUNK_BYTES + 1)
     elif compression == "bz2":
@@ -227,11 +227,11 @@ def unpacked(path: Path, name: str, scratch: Path) -> Path:
         return path
     copy, limit = scratch / uuid.uuid4().hex, MAX_CHUNK_BYTES + MAX_INFLATION * path.stat().st_size
     try:
-        with zstandard.open(path, "rb") as packed, copy.open("wb") as plain:
+        with zstd.open(path) as packed, copy.open("wb") as plain:
             while block := packed.read(BLOCK_BYTES):
                 if plain.tell() + plain.write(block) > limit:
                     raise BadInput(f"{name}: unpacks to over {MAX_INFLATION} times its size")
-    except zstandard.ZstdError as error:
+    except (zstd.ZstdError, EOFError) as error:
         raise BadInput(f"{name}: truncated or damaged ({error})") from error
     if path.parent == scratch:
         path.unlink()
