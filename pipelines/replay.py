@@ -18,7 +18,7 @@ from ..models.review.labels import Labels
 from ..models.views.pictures import size_across
 from ..storage.errors import BadInput
 from ..storage.published import Published, stored_files
-from ..storage.sources.base import EncodedSensors
+from ..storage.sources.captures import EncodedSensors
 from .review import Review
 
 READERS = 8

@@ -20,7 +20,7 @@ from .output import Output
 from .records import Inventory, Version
 from .snapshots import read_snapshot
 from .sources import Source, reopen_source
-from .sources.base import EncodedSensors, StoredSensors
+from .sources.captures import EncodedSensors, StoredSensors
 from .sources.nuscenes import FLOATS_PER_POINT, NuScenesSource
 from .store import open_store
 from .tables import logged, table_boxes

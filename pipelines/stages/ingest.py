@@ -14,7 +14,8 @@ from ...models.drive import Capture, DriveLog, Image, Sweep
 from ...storage.digest import digest
 from ...storage.errors import BadInput, reading
 from ...storage.records import Inventory
-from ...storage.sources.base import MAX_POINTS, EncodedSensors, StoredSensors, check_optics, needing
+from ...storage.sources.base import needing
+from ...storage.sources.captures import MAX_POINTS, EncodedSensors, StoredSensors, check_optics
 from ...storage.store import FolderStore, Store
 
 MAX_SPEED_MPS = 100.0

@@ -15,17 +15,8 @@ from ...models.drive import Capture, DriveLog, Frame, Image, Points, Sweep
 from ...models.geometry import Pose, angle_of, interpolate_poses, transform
 from ..errors import BadInput, reading
 from ..store import FolderStore, Stamp, Store, split_address
-from .base import (
-    LISTERS,
-    MAX_PROBED_FOLDERS,
-    MAX_SINGLE_LOGS,
-    Entry,
-    Pending,
-    Source,
-    StoredSensors,
-    checked_image,
-    needing,
-)
+from .base import LISTERS, MAX_PROBED_FOLDERS, MAX_SINGLE_LOGS, Entry, Pending, Source, needing
+from .captures import StoredSensors, checked_image
 from .confined import confine
 from .dates import date_in
 from .kitti_text import CalibrationFile, read_oxts, read_times

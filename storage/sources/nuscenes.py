@@ -17,7 +17,8 @@ from ...models.scene import Boxes
 from ..digest import digest
 from ..errors import BadInput, reading
 from ..store import Stamp, Store, split_address
-from .base import LISTERS, MAX_PROBED_FOLDERS, Entry, Pending, Source, StoredSensors, checked_image, day_of, needing
+from .base import LISTERS, MAX_PROBED_FOLDERS, Entry, Pending, Source, day_of, needing
+from .captures import StoredSensors, checked_image
 from .confined import confine
 from .nuscenes_tables import Record, Row, Tables, nanoseconds, pose_of
 from .nuscenes_truth import read_truth

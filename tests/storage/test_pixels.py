@@ -5,7 +5,7 @@ import numpy as np
 import PIL.Image
 import pytest
 from splatlabel.storage.errors import BadInput
-from splatlabel.storage.sources.base import StoredSensors
+from splatlabel.storage.sources.captures import StoredSensors
 
 IMAGE = SimpleNamespace(path="a.jpg", width=61, height=37)
 

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from numpy import ndarray
 
 from ....models.drive import Points
-from ..base import MAX_POINTS, MAX_RANGE_M, unit_intensity
+from ..captures import MAX_POINTS, MAX_RANGE_M, unit_intensity
 from .containers import Topic
 from .messages import LIVOX, decode, peek_header
 

@@ -20,7 +20,7 @@ from rosbags.rosbag1 import Reader
 from rosbags.rosbag1.reader import IndexData, decompressors
 
 from ...errors import BadInput
-from ..base import MAX_CAPTURE_BYTES
+from ..captures import MAX_CAPTURE_BYTES
 
 MAX_CHUNK_BYTES = 2 * MAX_CAPTURE_BYTES
 MAX_INFLATION = 200  # of a compressed file, beyond one chunk; recordings shrink by 2 to 10

@@ -9,7 +9,7 @@ import PIL.Image
 from jaxtyping import UInt8
 from numpy import ndarray
 
-from ..base import IMAGE_FORMATS, decode_picture
+from ..captures import IMAGE_FORMATS, decode_picture
 
 # The order of each plain encoding's channels. cv_bridge writes OpenCV's own types as they are, so blue comes first.
 CHANNELS = {"rgb": "rgb", "bgr": "bgr", "rgba": "rgba", "bgra": "bgra", "mono": "y", "uc1": "y", "uc3": "bgr"}

@@ -7,7 +7,7 @@ from typing import Any
 from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 from rosbags.typesys.store import Typestore
 
-from ..base import MAX_CAPTURE_BYTES
+from ..captures import MAX_CAPTURE_BYTES
 from .containers import Topic
 
 RAW_IMAGE, COMPRESSED_IMAGE, CAMERA_INFO = "sensor_msgs/Image", "sensor_msgs/CompressedImage", "sensor_msgs/CameraInfo"

@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from ....models.drive import Lens
 from ....models.geometry import Pose
-from ..base import check_optics
+from ..captures import check_optics
 from ..lens import pinhole_for
 from .vehicle import Camera
 

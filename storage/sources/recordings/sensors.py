@@ -14,7 +14,7 @@ from numpy import ndarray
 from ....models.drive import Capture, Image, Points, Sweep
 from ....models.geometry import Pose, transform
 from ...errors import BadInput, reading
-from ..base import EncodedSensors
+from ..captures import EncodedSensors
 from ..lens import undistort
 from ..trajectory import Trajectory
 from .clouds import cloud_table, measured_points
