@@ -26,6 +26,7 @@ _CELL_M, _MARGIN_M, _SLACK_M = 0.15, 0.45, 0.25
 _SPACING_M = (0.22, 0.22, 0.5)  # points are thinned to this, so that a near car does not outvote a far one
 _HEADINGS, _FRAMES, _SIGHT_M = 24, 24, 50.0
 _LEAST_SCORE, _SURE_SCORE = 0.1, 0.9
+_SURE_CAR_SCORE = 0.97  # one that lies askew in a row of cars can score over 0.9
 _CREEPING_MPS = 0.7
 # A point on the surface counts 1. Inside it may be a seat, and just beside it the surface fails to explain it.
 _INSIDE, _BESIDE = 0.2, -0.5
@@ -166,7 +167,7 @@ def register(tracks: Sequence[Slots], surfaces: Sequence[Float[ndarray, "n 3"]],
     result, settled, doubtful = list(tracks), [], []
     for index, (track, surface) in enumerate(zip(tracks, surfaces, strict=True)):
         if _may_be_parked(track) and len(surface):
-            if track.score.max() > _SURE_SCORE:
+            if track.score.max() > (_SURE_CAR_SCORE if track.category[0] == tax.CAR else _SURE_SCORE):
                 settled.append(_footprint(track))
             elif track.score.max() > _LEAST_SCORE:
                 doubtful.append(index)
