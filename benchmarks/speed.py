@@ -13,6 +13,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,6 +32,7 @@ from stopwatch import measured
 PEERS = sys.executable, Path(__file__).with_name("speed_peers.py")
 VIEWER = Path(__file__).with_name("viewer.py")
 S3_PORT = 8333
+S3_STARTS = 4  # after some starts, SeaweedFS 4.18 keeps two cores busy for as long as it runs
 S3_VARIABLES = {
     "AWS_ENDPOINT_URL": f"http://127.0.0.1:{S3_PORT}",
     "AWS_ACCESS_KEY_ID": "test",
@@ -98,18 +100,23 @@ class Bench:
         """A server with a copy of the source. Gives the addresses of that and of an output."""
         options = f"""-ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.volumeSizeLimitMB=64
             -volume.max=100 -s3 -s3.port={S3_PORT} -s3.port.iceberg=0""".split()
-        with subprocess.Popen(
-            ["weed", "server", f"-dir={self.fresh()}", *options], stderr=subprocess.DEVNULL
-        ) as server:
-            try:
-                dagster_ui.wait_for(lambda: socket.create_connection(("127.0.0.1", S3_PORT)).close() is None)
-                boto3.client("s3").create_bucket(Bucket="drives")
-                files, copy = open_store(source), open_store("s3://drives/source")
-                for key in files.walk():
-                    copy.write(key, files.read(key))
-                yield copy.address, "s3://drives/out"
-            finally:
-                server.kill()
+        files, copy = open_store(source), open_store("s3://drives/source")
+        for _ in range(S3_STARTS):
+            command = ["weed", "server", f"-dir={self.fresh()}", *options]
+            with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
+                try:
+                    dagster_ui.wait_for(lambda: socket.create_connection(("127.0.0.1", S3_PORT)).close() is None)
+                    boto3.client("s3").create_bucket(Bucket="drives")
+                    for key in files.walk():
+                        copy.write(key, files.read(key))
+                    with measured() as idle:
+                        time.sleep(2)
+                    if idle.cpu_s < 1:
+                        yield copy.address, "s3://drives/out"
+                        return
+                finally:
+                    server.kill()
+        sys.exit("the machine is busy, although the S3 server has nothing to do")
 
     def through_dagster(self, log: str, case: str, source: str | Path, out: str | Path, *options: str | Path) -> None:
         """From the launch of a backfill until its last run has ended. The servers run already, as a team's do."""
