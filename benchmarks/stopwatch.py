@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-LOOK_EVERY_S = 0.1, 1.0  # at first, and later: a look at a large process takes some milliseconds
+LOOK_EVERY_S, LOOKING_SHARE = 0.1, 0.01  # at most, and of a core: a look at a large process takes some milliseconds
 
 
 @dataclass
@@ -43,8 +43,11 @@ def measured() -> Iterator[Cost]:
     cost, is_over, started, busy_s = Cost(), threading.Event(), time.monotonic(), _busy_s()
 
     def watch() -> None:
-        while not is_over.wait(LOOK_EVERY_S[time.monotonic() - started > 3]):
+        pause_s = LOOK_EVERY_S
+        while not is_over.wait(pause_s):
+            before_s = time.thread_time()
             cost.peak_gb = max(cost.peak_gb, _descendants_gb())
+            pause_s = max(LOOK_EVERY_S, (time.thread_time() - before_s) / LOOKING_SHARE)
 
     threading.Thread(target=watch, daemon=True).start()
     try:

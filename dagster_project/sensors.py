@@ -68,7 +68,7 @@ def register_logs(context: SensorEvaluationContext, labeler: Labeler) -> SensorR
     run_status=DagsterRunStatus.SUCCESS,
     monitored_jobs=[plan_logs],
     request_job=label_logs,
-    minimum_interval_seconds=5,
+    minimum_interval_seconds=4,  # the daemon looks about every 5 s, and would pass over a sensor that is not quite due
     default_status=RUNNING,
 )
 def launch_planned(context: RunStatusSensorContext) -> Iterator[RunRequest]:

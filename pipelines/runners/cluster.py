@@ -22,6 +22,8 @@ NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "htt
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 # A local Ray's processes admit each other by this. Left alone, Ray would keep it in a home that they do not share.
 LOCAL_TOKEN = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+# Ray would start a worker for each core at once. Actors have their own environment, and so could use none of them.
+NO_SPARE_WORKERS = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 
 
 @contextmanager
@@ -73,7 +75,7 @@ def _start_local(home: Path) -> None:
     # they are killed.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     workers = {"env_vars": {"HOME": str(Path.home()), "TMPDIR": str(home)}}
-    with environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
+    with environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()} | NO_SPARE_WORKERS):
         ray.init(
             "local",
             include_dashboard=False,

@@ -23,7 +23,6 @@ from ...storage.sources import Pending
 from ..runners.task import READING, Event, Outcome, Progress, Task
 from ..settings import ReconstructSettings
 from .ingest import without_lost
-from .publish import publish_refinement
 
 if TYPE_CHECKING:
     from ...models.reconstruct.assets import Piece
@@ -163,6 +162,8 @@ class Reconstruction(Task):
 
     def _publish(self, output: Output, scene: StoredScene, folder: str, pieces: list[FittedPiece]) -> Outcome:
         """The new version has the labelled scene as it was, and the fitted pieces from `folder`."""
+        from .publish import publish_refinement  # it brings PyTorch, which each of Dagster's processes would wait for
+
         store, version, content = output.store, self.version, hashlib.sha256()
         keys = sorted(key for key in store.walk(f"{folder}/{FITTED}") if "/." not in key)
         for key in keys:

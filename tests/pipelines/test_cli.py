@@ -23,6 +23,13 @@ def test_help_imports_nothing_heavy():
     assert not {"torch", "ray", "dagster", "numba"} & set(modules)
 
 
+def test_dagster_loads_the_definitions_without_the_models():
+    code = "import sys, splatlabel.dagster_project.definitions; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "dagster" in modules
+    assert not {"torch", "ray", "numba"} & set(modules)
+
+
 def test_a_rerun_with_nothing_to_do_imports_nothing_heavy(archive, own_output):
     code = "import sys; from splatlabel.pipelines.cli import main; main(); print(*sys.modules)"
     options = "--out", own_output, "--detections", archive.detections, "--denoiser", "off"
