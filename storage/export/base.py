@@ -20,7 +20,7 @@ from ...models.views.visibility import probe, sevens
 from ..digest import digest
 from ..published import LabelledLog, Published, stored_files
 from ..records import Version
-from ..sources.base import EncodedSensors
+from ..sources.captures import EncodedSensors
 from ..store import FolderStore
 from .destination import WRITERS, Destination, File, Record
 
