@@ -7,8 +7,8 @@ from statistics import median
 from ...storage.ledger import Run
 from ..runners.task import Outcome
 
-# For a new output: those of nuScenes' scene-0103 on one CPU core.
-FIRST_RATES = {"image_s": 0.8, "frame_s": 0.4, "filter_s": 0.03, "written": 1e6, "frames": 6e-7, "images": 4e-6}
+# For a new output: those of nuScenes' scene-0103 on one CPU core without bfloat16.
+FIRST_RATES = {"image_s": 2.5, "frame_s": 0.6, "filter_s": 0.03, "written": 1e6, "frames": 6e-7, "images": 4e-6}
 FILTER_STAGES = ("filter", "publish")
 
 
