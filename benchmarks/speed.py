@@ -3,7 +3,7 @@
     python benchmarks/speed.py --data DATA --judge score.py --work DIR [PART]...
 
 DATA and the judge are those of accuracy.py. SeaweedFS's `weed` must be on PATH, and the machine idle. On two cores it
-takes about 40 minutes. DIR keeps the inputs and the figures: a part that is run again replaces only its own.
+takes about 80 minutes. DIR keeps the inputs and the figures: a part that is run again replaces only its own.
 """
 
 import json
@@ -25,7 +25,7 @@ from typing import Any
 import boto3
 import dagster_ui
 from shared import SPLATLABEL, judged, parser_for
-from speed_peers import FLEET, SIMULATED
+from speed_peers import FLEET, SIMULATED, SNAPSHOTS
 from splatlabel.storage.store import open_store
 from stopwatch import measured
 
@@ -41,13 +41,15 @@ S3_VARIABLES = {
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 SCENE, STOCK, BARE = "scene-0103", "stock DETR-R50 alone", "a bare loop over the stages"
+WORKERS = {1: "label, one one-core worker", 2: "label, two one-core workers"}
 RATIOS = (  # a log, and the two cases whose times are divided
     (SCENE, "label, cold", STOCK),
     (SCENE, "label --preset fast, cold", STOCK),
     (SCENE, "label, cached", STOCK),
     (SCENE, "label --sensors camera, cold", "label, cold"),
     (FLEET, "label, Dagster and S3", BARE),
-    (FLEET, "label, one one-core worker", "label, two one-core workers"),
+    (FLEET, *WORKERS.values()),
+    (SNAPSHOTS, *WORKERS.values()),
 )
 
 
@@ -94,6 +96,13 @@ class Bench:
         self.label(SCENE, case, self.args.data / "nuscenes", out, *options)
         scores = judged(self.args.judge, self.args.data / "nuscenes", out)
         self.note(SCENE, case, {"ap": [scores[name]["AP"] for name in ("car", "pedestrian")]})
+
+    def label_on_workers(self, log: str, *options: str | Path) -> Path:
+        for count, case in WORKERS.items():
+            (config := self.fresh() / "c.yaml").write_text(f"compute: {{workers: {count}, cpus_per_worker: 1}}")
+            source, out = self.simulated(log), self.emptied(f"{log}, labelled")
+            self.time(log, case, SPLATLABEL, "label", source, "--out", out, *options, "--config", config)
+        return out
 
     @contextmanager
     def s3(self, source: Path) -> Iterator[tuple[str, str]]:
@@ -180,11 +189,13 @@ def fleet(bench: Bench) -> None:
     bench.time(FLEET, BARE, *PEERS, "bare", source, bench.fresh())
     with bench.s3(source) as addresses:
         bench.through_dagster(FLEET, "label, Dagster and S3", *addresses, *supplied)
-    for workers, case in ((1, "label, one one-core worker"), (2, "label, two one-core workers")):
-        (config := bench.fresh() / "c.yaml").write_text(f"compute: {{workers: {workers}, cpus_per_worker: 1}}")
-        command = SPLATLABEL, "label", source, "--out", bench.emptied(f"{FLEET}, labelled"), *supplied
-        bench.time(FLEET, case, *command, "--config", config)
-    bench.time(FLEET, "label, nothing to do", *command)
+    out = bench.label_on_workers(FLEET, *supplied)
+    bench.time(FLEET, "label, nothing to do", SPLATLABEL, "label", source, "--out", out, *supplied)
+
+
+def workers(bench: Bench) -> None:
+    """With the 2D detector, as most runs are."""
+    bench.label_on_workers(SNAPSHOTS)
 
 
 def reading(bench: Bench) -> None:
@@ -212,7 +223,7 @@ def report(results: dict[str, dict[str, Any]]) -> None:
             print(f"\n{log}: {ours} takes {wall:.2f} times as long as {other}, and {cpu:.2f} times the CPU.")
 
 
-PARTS = {part.__name__: part for part in (cold, cached, lengths, fleet, reading, scenes)}
+PARTS = {part.__name__: part for part in (cold, cached, lengths, fleet, workers, reading, scenes)}
 
 if __name__ == "__main__":
     parser = parser_for(__doc__)
