@@ -103,7 +103,7 @@ def test_a_track_is_corrected_in_the_page_and_stays_so_after_relabeling(own_arch
         expect(page.get_by_text("Last change: move")).to_be_visible()
         page.get_by_text("Add a track").dispatch_event("click")
         page.get_by_label("Place by clicking").dispatch_event("click")
-        page.mouse.click(565, 330)
+        page.locator("canvas[data-engine]").click(position={"x": 230, "y": 420})  # below where notices appear
         press(page, "Add")
         expect(page.get_by_text(f"Last change: add, by {HOSTILE}")).to_be_visible()
 
