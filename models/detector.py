@@ -18,6 +18,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torch.utils._pytree import tree_map_only
 
 from .precision import fast_dtype
+from .pretrained import pretrained
 from .scene import Detections
 from .taxonomy import CLASSES, SYNONYMS
 
@@ -46,18 +47,6 @@ def run_in(module: nn.Module, dtype: torch.dtype) -> None:
     module.to(dtype)
     module.register_forward_pre_hook(lambda _, args, kwargs: cast((args, kwargs), dtype), with_kwargs=True)
     module.register_forward_hook(lambda _, __, result: cast(result, torch.float32))
-
-
-def pretrained(kind: Any, model: str) -> Any:
-    """Of one of transformers' classes, without its report. It reads only safetensors, and none may be absent."""
-    from transformers.utils import logging
-
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    network, report = kind.from_pretrained(model, use_safetensors=True, output_loading_info=True)
-    if absent := sorted(report["missing_keys"]):
-        raise ValueError(f"{model} has no weights for {absent[0]}")
-    return network.eval()
 
 
 class Detector:

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torchvision.ops import roi_align
 from transformers import AutoImageProcessor, AutoModel
 
+from ..pretrained import pretrained
 from ..propose.matching import Matches, by_view
 from ..propose.slots import Draft, Slots
 from .network import IMAGE_PLACES
@@ -19,7 +20,7 @@ _CONTEXT = 0.35  # of a projected box's size, added on each side
 class ImageEncoder:
     def __init__(self, model: str, device: torch.device) -> None:
         self.device, self.processor = device, AutoImageProcessor.from_pretrained(model)
-        self.network = AutoModel.from_pretrained(model, use_safetensors=True).to(device).eval()
+        self.network = pretrained(AutoModel, model).to(device)
         self.channels: int = self.network.config.hidden_size
 
     @torch.inference_mode()

@@ -5,6 +5,7 @@ from jaxtyping import Float
 from torch import Tensor
 from transformers import AutoImageProcessor, AutoModelForDepthEstimation
 
+from ..pretrained import pretrained
 from ..views.pictures import pixels_of
 from .network import Picture
 
@@ -12,7 +13,7 @@ from .network import Picture
 class HubDepth:
     def __init__(self, folder: str, device: torch.device) -> None:
         self.device, self.processor = device, AutoImageProcessor.from_pretrained(folder)
-        self.model = AutoModelForDepthEstimation.from_pretrained(folder, use_safetensors=True).to(device).eval()
+        self.model = pretrained(AutoModelForDepthEstimation, folder).to(device)
 
     @torch.no_grad()
     def __call__(self, picture: Picture) -> Float[Tensor, "height width"]:

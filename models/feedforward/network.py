@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from transformers import MODEL_FOR_BACKBONE_MAPPING, AutoConfig, AutoImageProcessor
 
 from ..geometry import Pose
+from ..pretrained import pretrained
 from ..render import Cloud
 from ..views.pictures import resized_intrinsics, size_with
 
@@ -66,10 +67,10 @@ class Backbone:
     def __init__(self, folder: str, device: torch.device) -> None:
         config, processor = AutoConfig.from_pretrained(folder), AutoImageProcessor.from_pretrained(folder)
         stages = np.linspace(0, len(config.stage_names) - 1, _STAGES + 1)[1:].round().astype(int)
-        options = {"out_indices": sorted(set(stages.tolist()) - {0}), "use_safetensors": True}
+        indices = sorted(set(stages.tolist()) - {0})
         # AutoBackbone itself would ask the hub about a folder.
         kind = MODEL_FOR_BACKBONE_MAPPING[type(config)]
-        self.model = kind.from_pretrained(folder, **options).to(device).eval().requires_grad_(False)
+        self.model = pretrained(kind, folder, out_indices=indices).to(device).requires_grad_(False)
         self.channels: list[int] = list(self.model.channels)
         self.patch_px: int = getattr(config, "patch_size", 1)
         self.mean, self.std = torch.tensor([processor.image_mean, processor.image_std], device=device)[..., None, None]

@@ -14,8 +14,9 @@ from jaxtyping import UInt8
 from numpy import ndarray
 from torchvision.ops import batched_nms
 
-from ..detector import pretrained, run_in
+from ..detector import run_in
 from ..precision import fast_dtype
+from ..pretrained import pretrained
 from ..scene import Detections
 from ..taxonomy import CLASSES
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from splatlabel.models.feedforward.network import Picture
 from splatlabel.models.geometry import project, transform
 from splatlabel.models.reconstruct import unswept
 from splatlabel.models.reconstruct.photos import take_photos
@@ -19,11 +20,13 @@ from splatlabel.pipelines.demo import save_drives
 from splatlabel.pipelines.rendering import Renderer
 from splatlabel.pipelines.training.gaussians import run as gaussians
 from splatlabel.storage.dataset import DriveDataset
-from splatlabel.storage.depth_models import FeedForward
+from splatlabel.storage.depth_models import FeedForward, load_backbone, load_depth_model
 from splatlabel.storage.errors import BadInput
+from splatlabel.storage.hub import pin_model
 from splatlabel.storage.output import Output
 from splatlabel.storage.viewpoints import Viewpoints
 
+CPU = torch.device("cpu")
 QUICK = {"passes": 1, "gaussians": 6000, "megapixels": 0.004}
 TINY = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "image_size": 56, "patch_size": 14}
 
@@ -171,3 +174,25 @@ def test_other_files_are_refused(description, message, tmp_path):
     save_file({"a": torch.zeros(1)}, tmp_path / "w.safetensors", metadata)
     with pytest.raises(BadInput, match=message):
         FeedForward(tmp_path / "w.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "load", "needed", "spare"),
+    [
+        ("depth", load_depth_model, "fusion_stage.layers.1.", "fusion_stage.layers.0.residual_layer1."),
+        ("backbone", load_backbone, "encoder.layer.2.", None),
+    ],
+)
+def test_a_hub_model_is_refused_if_it_lacks_weights_that_count(root, name, load, needed, spare, tmp_path):
+    def without(part):
+        folder = shutil.copytree(root / name, tmp_path / part)
+        weights = load_file(folder / "model.safetensors")
+        save_file(kept := {key: each for key, each in weights.items() if part not in key}, folder / "model.safetensors")
+        assert len(kept) < len(weights)
+        return load(pin_model(str(folder)), CPU)
+
+    with pytest.raises(BadInput, match=f"has no weights for .*{needed}"):
+        without(needed)
+    if spare:
+        picture = Picture(torch.rand(3, 56, 56), np.eye(3), np.eye(4))
+        assert torch.equal(without(spare)(picture), load(pin_model(str(root / name)), CPU)(picture))
