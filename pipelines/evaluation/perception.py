@@ -1,6 +1,7 @@
 """The pretrained networks behind LPIPS and FID."""
 
 import warnings
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,10 @@ class Lpips:
 
         weights = weights_of(VGG)
         with warnings.catch_warnings(action="ignore"):  # of torchvision's old arguments
-            self.network = lpips.LPIPS(net="vgg", pnet_rand=True, verbose=False)
+            self.network = lpips.LPIPS(pretrained=False, net="vgg", pnet_rand=True, verbose=False)
+        # The package's own file, trusted like its code. It is in an old format that PyTorch's safe reader refuses.
+        heads = torch.load(Path(lpips.__file__).parent / "weights/v0.1/vgg.pth", "cpu", weights_only=False)
+        self.network.load_state_dict(heads, strict=False)
         trunk = self.network.net
         trunk.load_state_dict({name: weights[f"features.{name.partition('.')[2]}"] for name in trunk.state_dict()})
         self.network.to(device, memory_format=torch.channels_last)

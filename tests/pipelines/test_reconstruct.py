@@ -3,13 +3,18 @@
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import cv2
 import gsply
+import lpips
 import numpy as np
 import PIL.Image
 import pytest
+import timm
 import torch
+import torchvision
 from dagster import AssetKey, DagsterInstance, materialize
 from scipy.spatial.transform import Rotation
 from splatlabel.dagster_project.reconstruction import reconstruction
@@ -21,6 +26,7 @@ from splatlabel.models.render import Camera, Cloud, render
 from splatlabel.models.sim import simulate
 from splatlabel.pipelines.cli import main
 from splatlabel.pipelines.demo import save_drives
+from splatlabel.pipelines.evaluation import perception
 from splatlabel.pipelines.rendering import Renderer
 from splatlabel.pipelines.stages import reconstruct as stage
 from splatlabel.storage.output import Output
@@ -165,6 +171,29 @@ def test_evaluate_tells_fitted_from_withheld_and_shifted_views(drive, fitted, cl
     assert figures["fitted"]["depth RMSE"] < 8
     assert figures["shifted"]["NTL-IoU"] is not None
     assert figures["shifted"]["PSNR"] is None
+
+
+def test_evaluate_runs_the_networks_behind_lpips_and_fid(fitted, tiny_detector, cli, tmp_path, monkeypatch):
+    """With untrained trunks in place of the hub's. The reference is the lpips package, as it loads itself."""
+    torch.manual_seed(0)
+    trunk = torchvision.models.vgg.make_layers(torchvision.models.vgg.cfgs["D"])
+    for conv in (part for part in trunk if isinstance(part, torch.nn.Conv2d)):
+        torch.nn.init.kaiming_normal_(conv.weight)
+    hub = {perception.VGG: trunk.state_dict(prefix="features.")}
+    hub[perception.INCEPTION] = timm.create_model("inception_v3", num_classes=0).state_dict()
+    monkeypatch.setattr(perception, "weights_of", hub.get)
+    monkeypatch.setattr("torchvision.models.vgg16", lambda **_: SimpleNamespace(features=trunk))
+    monkeypatch.setattr(perception, "fast_dtype", lambda _: torch.float32)
+    (tmp_path / "s.yaml").write_text(json.dumps({"detector": {"model": str(tiny_detector)}}))
+    options = "--samples", 2, "--shift", 0, "--config", tmp_path / "s.yaml", "--to", tmp_path
+    assert cli("evaluate", fitted, "--scenes", *options)[0] == 0
+    figures = json.loads((tmp_path / "scenes.json").read_text())["logs"][LOG]["fitted"]
+    assert 0 < figures["LPIPS"] < 1 and figures["FID"] is not None
+
+    ours, (a, b) = perception.Lpips(torch.device("cpu")), torch.rand(2, 3, 32, 48)
+    monkeypatch.setattr("torch.load", partial(torch.load, weights_only=False))
+    theirs = lpips.LPIPS(net="vgg", verbose=False)(a[None], b[None], normalize=True)
+    assert ours(a, b) == pytest.approx(theirs.item(), rel=1e-4)
 
 
 def test_a_video_follows_the_path(drive, fitted, cli, tmp_path):
