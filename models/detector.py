@@ -55,6 +55,8 @@ class Detector:
     def __init__(self, model: str, device: torch.device) -> None:
         from transformers import AutoImageProcessor, AutoModelForObjectDetection  # seconds, which a warm cache saves
 
+        from .convolutions import quicken
+
         self.device, self._turn = device, Lock() if device.type == "cuda" else nullcontext()
         self.processor = AutoImageProcessor.from_pretrained(model)
         self.network = pretrained(AutoModelForObjectDetection, model)
@@ -64,6 +66,8 @@ class Detector:
         for name, part in self.network.base_model.named_children():
             if name in ("backbone", "encoder") and self.network.config.model_type == "detr":
                 run_in(part, fast_dtype(device))
+                if device.type == "cpu" and fast_dtype(device) == torch.float32:
+                    quicken(part)
         names = {label: name.lower() for label, name in self.network.config.id2label.items()}
         self.categories = {label: CLASSES.index(SYNONYMS[name]) for label, name in names.items() if name in SYNONYMS}
         if not self.categories:
