@@ -40,7 +40,8 @@ S3_VARIABLES = {
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
-SCENE, STOCK, BARE = "scene-0103", "stock DETR-R50 alone", "a bare loop over the stages"
+SCENE, KITTI = "scene-0103", "KITTI, 10 Hz"
+STOCK, BARE = "stock DETR-R50 alone", "a bare loop over the stages"
 WORKERS = {1: "label, one one-core worker", 2: "label, two one-core workers"}
 RATIOS = (  # a log, and the two cases whose times are divided
     (SCENE, "label, cold", STOCK),
@@ -160,7 +161,7 @@ def cold(bench: Bench) -> None:
     bench.label_scene("label, cold", bench.emptied("scene"))
     bench.label_scene("label --preset fast, cold", bench.fresh(), "--preset", "fast")
     bench.label_scene("label --sensors camera, cold", bench.fresh(), "--sensors", "camera")
-    bench.label("KITTI, 10 Hz", "label, cold", bench.args.data / "kitti", bench.emptied("kitti"))
+    bench.label(KITTI, "label, cold", bench.args.data / "kitti", bench.emptied("kitti"))
     bench.label("one frame", "label, cold", one, bench.fresh())
 
 
@@ -174,7 +175,7 @@ def cached(bench: Bench) -> None:
     with bench.s3(source) as addresses:
         bench.label(SCENE, "label, cached, S3", *addresses, *cache)
     cache = "--cache", bench.work / "kitti" / "cache"
-    bench.label("KITTI, 10 Hz", "label, cached", bench.args.data / "kitti", bench.fresh(), *cache)
+    bench.label(KITTI, "label, cached", bench.args.data / "kitti", bench.fresh(), *cache)
 
 
 def lengths(bench: Bench) -> None:
@@ -201,13 +202,20 @@ def workers(bench: Bench) -> None:
 def reading(bench: Bench) -> None:
     for log in ("one frame", *SIMULATED, FLEET):  # the first compiles, and its figures are replaced
         bench.read(log, bench.work / f"{log}, labelled")
+    bench.read(KITTI, bench.work / "kitti")
     bench.read(SCENE, bench.work / "scene")
 
 
 def scenes(bench: Bench) -> None:
     for _ in range(2):  # as in `reading`
         bench.fit("one frame", bench.work / "one frame, labelled")
+    bench.fit(KITTI, bench.work / "kitti")
     bench.fit(SCENE, bench.work / "scene")
+
+
+def long_scenes(bench: Bench) -> None:
+    for log in ("40 frames", "400 frames"):
+        bench.fit(log, bench.work / f"{log}, labelled")
 
 
 def report(results: dict[str, dict[str, Any]]) -> None:
@@ -223,7 +231,7 @@ def report(results: dict[str, dict[str, Any]]) -> None:
             print(f"\n{log}: {ours} takes {wall:.2f} times as long as {other}, and {cpu:.2f} times the CPU.")
 
 
-PARTS = {part.__name__: part for part in (cold, cached, lengths, fleet, workers, reading, scenes)}
+PARTS = {part.__name__: part for part in (cold, cached, lengths, fleet, workers, reading, scenes, long_scenes)}
 
 if __name__ == "__main__":
     parser = parser_for(__doc__)

@@ -53,8 +53,9 @@ def run_ui(args: Namespace) -> int:
             raise BadInput(f"{address}: no such file")
     options = {name: getattr(args, name) for name in ("preset", "sensors", "ray") if getattr(args, name)}
     command, variables = _dagster_command(addresses | options, args.port)
-    print(f"Dagster is starting. In some seconds, open http://127.0.0.1:{args.port}/assets/labels?view=partitions")
-    print("Press Materialize to label logs now, or leave them to the nightly schedule. Ctrl-C ends Dagster.")
+    page = f"http://127.0.0.1:{args.port}/locations/{DEFINITIONS}/jobs/label_logs"
+    print(f"Dagster is starting. In some seconds, open {page}")
+    print("Press Materialize all and choose logs, or leave them to the nightly schedule. Ctrl-C ends Dagster.")
     print(f"Its history is in {variables['DAGSTER_HOME']}", flush=True)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a script's `&` ignores it, and Dagster then ignores SIGTERM too
     os.execve(command[0], command, os.environ | variables)

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 import time
 import urllib.error
 import urllib.request
@@ -210,6 +211,54 @@ def test_a_tab_changes_logs_and_follows_others_without_lidar_or_source(own_archi
         other.record(edits.sign_off(other.labels), "Bo")
         until(lambda: faults or ">0 of" in tab.panels.status.content)
         assert not faults and "1. sign off" in tab.panels.lines.content and tab.space.stage
+    finally:
+        tab.close().join()
+        server.stop()
+
+
+def test_a_track_is_split_merged_and_dragged_and_the_log_is_played_and_signed_off(own_output):
+    server, faults, handlers = PrivateServer(0), [], []
+    library = Library(Output(own_output), ["sim-1"], Options("Ada"))
+    client = SimpleNamespace(gui=server.gui, scene=server.scene, camera=SimpleNamespace())
+    client.add_notification = lambda title, body, **_: faults.append(body)
+    tab = Tab(client, library, library.open_first())
+
+    def do(command, *arguments):
+        done = threading.Event()
+        tab._commands.put(lambda: command(*arguments))
+        tab._commands.put(done.set)
+        assert done.wait(PATIENCE_MS / 1000) and not faults
+
+    try:
+        do(lambda: None)
+        desk, review = tab.desk, tab.desk.review
+        whole = max(review.tracks.values(), key=lambda track: (len(track), track.score.mean()))
+        name, before = str(whole.uuid[0]), set(review.tracks)
+        do(tab._choose, name)
+        do(tab._go, 3)
+        do(tab._cut, "Split")
+        (later,) = review.tracks.keys() - before
+        assert (review.tracks[name].frame.tolist(), review.tracks[later].frame.tolist()) == ([0, 1, 2], [3, 4, 5])
+        desk.partner = later
+        do(tab._merge, None)
+        assert set(review.tracks) == before and len(review.tracks[name]) == 6
+
+        tab.panels.drag.value, box = True, review.tracks[name][[3]]
+        do(lambda: None)
+        until(lambda: tab.space.handle.visible)
+        handle, forward = tab.space.handle, tab.drawing.scene_from_ego[3][:3, 0]
+        do(lambda: setattr(handle, "position", handle.position + forward))
+        do(tab._drag, None)
+        do(tab._apply, None)
+        assert np.allclose(review.tracks[name].centre_m[3] - box.centre_m[0], [1, 0, 0], atol=0.01)
+
+        do(tab._play)
+        until(lambda: faults or desk.frame == 1)
+        do(tab._play)
+        tab._on = lambda _, command: handlers.append(command)
+        do(tab._ask_to_sign_off, None)
+        do(handlers[0], None)
+        assert [each.action for each in review.corrections] == ["split", "merge", "move", "sign off"] and not desk.open
     finally:
         tab.close().join()
         server.stop()
