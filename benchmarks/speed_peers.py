@@ -6,7 +6,7 @@ python benchmarks/speed_peers.py stock IMAGES | bare SOURCE OUT | dataset OUT | 
 import sys
 from pathlib import Path
 
-FLEET, SNAPSHOTS = "200 logs", "12 logs of one frame"
+FLEET, SNAPSHOTS = "200 logs", "48 logs of one frame"
 SIMULATED = {"one frame": (1, 1600), "40 frames": (40, 160), "400 frames": (400, 160)}  # frames, and image width
 
 
@@ -54,7 +54,7 @@ def simulate(name: str, folder: str) -> None:
         frames, width = SIMULATED[name]
         save_drives([sim.simulate(1_000_002, frames, image_width=width, cameras=6)], folder)
     elif name == SNAPSHOTS:
-        save_drives([sim.simulate(1_000_000 + number, 1, image_width=400, cameras=6) for number in range(12)], folder)
+        save_drives([sim.simulate(1_000_000 + number, 1, image_width=400, cameras=6) for number in range(48)], folder)
     else:
         save_fleet(200, folder)
 
