@@ -3,7 +3,7 @@
     python benchmarks/speed.py --data DATA --judge score.py --work DIR [PART]...
 
 DATA and the judge are those of accuracy.py. SeaweedFS's `weed` must be on PATH, and the machine idle. On two cores it
-takes about 80 minutes. DIR keeps the inputs and the figures: a part that is run again replaces only its own.
+takes about 150 minutes. DIR keeps the inputs and the figures: a part that is run again replaces only its own.
 """
 
 import json
